@@ -1,0 +1,129 @@
+"""The `lapid` command: arguments in, one call out. Heavy imports wait until a command needs them."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lapid_jax
+from lapid_jax.config import NAMED, load_config, preset_changes
+from lapid_jax.configs.presets import PRESETS
+from lapid_jax.errors import UserError
+
+_KEY_PREFIX = "--config."
+_KEYS_HELP = "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5."
+
+
+def _print_results(results: dict[str, Any]) -> None:
+    from lapid_jax.report.summary import describe
+    from lapid_jax.training import runtime
+
+    if runtime.is_leader():
+        print(describe(results))
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.changes, args.preset)
+    from lapid_jax.training import train
+
+    _print_results(
+        train(config, args.workdir or Path("runs", "-".join([Path(args.config).stem, *args.preset])))
+    )
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    from lapid_jax.training import evaluate
+
+    _print_results(evaluate(args.run, preset_changes(args.preset) | args.changes))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from lapid_jax.training import export
+
+    export(args.run, args.output)
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    data = load_config(args.name, args.changes).data
+    from lapid_jax.data.images import ImageShape
+    from lapid_jax.data.sources import prepare
+
+    for name, split in prepare(
+        data.name, ImageShape(data.image_size, data.channels), args.source or data.path
+    ).items():
+        print(f"{name}: {len(split.names)} classes, {len(split.images)} images")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lapid", description=lapid_jax.__doc__)
+    parser.add_argument("--version", action="version", version=lapid_jax.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, summary: str, keys: bool = False) -> argparse.ArgumentParser:
+        name, epilog = function.__name__.lstrip("_"), _KEYS_HELP if keys else None
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.set_defaults(function=function, takes_keys=keys)
+        return sub
+
+    train = command(_train, "meta-train and score a model; the same command resumes", keys=True)
+    train.add_argument("--config", default="glyphs", metavar="NAME_OR_FILE", help=", ".join(sorted(NAMED)))
+    train.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
+    evaluate = command(_evaluate, "score a trained run, with other settings or data if you like", keys=True)
+    evaluate.add_argument("run", metavar="RUN", help="a run folder or an exported file")
+    for sub in (train, evaluate):
+        sub.add_argument(
+            "--preset", action="append", default=[], metavar="NAME", help=f"repeatable: {', '.join(PRESETS)}"
+        )
+
+    export = command(_export, "write a run's best model as one file")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("output", metavar="FILE.safetensors")
+
+    prepare = command(_prepare, "download or read a data set, so that training needs no data.path", keys=True)
+    prepare.add_argument("name", metavar="NAME", help=", ".join(sorted(NAMED)))
+    prepare.add_argument("--source", metavar="PATH", default="", help="a copy that you have already")
+    return parser
+
+
+def _split_keys(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes `--config.KEY=VALUE` and `--config.KEY VALUE` out of the arguments."""
+    rest, changes, remaining = [], {}, iter(arguments)
+    for argument in remaining:
+        if argument.startswith(_KEY_PREFIX):
+            key, equals, value = argument.removeprefix(_KEY_PREFIX).partition("=")
+            changes[key] = value if equals else next(remaining, "--")
+            if not equals and changes[key].startswith("--"):
+                raise UserError(f"{argument} needs a value, as in {argument}=VALUE")
+        else:
+            rest.append(argument)
+    return rest, changes
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    logger, handler = logging.getLogger(lapid_jax.__name__), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        rest, changes = _split_keys(sys.argv[1:] if arguments is None else arguments)
+        args = _parser().parse_args(rest, argparse.Namespace(changes=changes))
+        if changes and not args.takes_keys:
+            raise UserError("this command takes no --config.KEY")
+        args.function(args)
+    except BrokenPipeError:  # As in `lapid predict ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UserError, OSError) as error:
+        print(f"lapid: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        print(f"lapid: {str(stop) or 'interrupted'}", file=sys.stderr)
+        return 128 + getattr(stop, "signal_number", 2)
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0

@@ -1,0 +1,126 @@
+"""Builds, changes and checks configs. Keys are dotted names such as `train.steps`."""
+
+import math
+import runpy
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from lapid_jax.configs import defaults
+from lapid_jax.configs.presets import PRESETS
+from lapid_jax.errors import UserError, choose, unknown
+
+NAMED = {
+    path.stem: path
+    for path in Path(defaults.__file__).parent.glob("*.py")
+    if path.stem not in ("__init__", "defaults", "presets")
+}
+
+_CHOICES = {
+    "protocol": ("standard", "released"),
+    "precision": ("float32", "tensorfloat32", "bfloat16"),
+    "data.channels": (1, 3),
+    "data.placement": ("auto", "device", "stream"),
+    "model.norm": ("support", "batch", "frozen"),
+    "model.convolution": ("auto", "matmul", "lax"),
+    "rule.remat": ("auto", "always", "never"),
+    "eval.split": ("val", "test"),
+}
+_SIGNED = ("data.mean", "rule.kp", "rule.ki", "rule.kd")
+_RANGES: dict[str, tuple[float, float]] = {
+    "data.image_size": (1, 1024),
+    "data.std": (1e-6, math.inf),
+    "episode.ways": (2, 1000),
+    "episode.shots": (1, 1000),
+    "episode.queries": (1, 1000),
+    "rule.steps": (0, 10_000),
+    "rule.decay": (0, 1),
+    "rule.learning_rate": (1e-12, math.inf),
+    "eval.episodes": (2, 10**7),
+    "eval.val_episodes": (1, 10**7),
+    "train.meta_batch": (1, 100_000),
+} | dict.fromkeys(
+    ["train.batch_size", "train.log_every", "train.validate_every", "train.checkpoint_every"], (1, 2**31 - 1)
+)
+
+
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    """A nested config by dotted keys."""
+
+    def items() -> Iterator[tuple[str, Any]]:
+        for key, value in config.items():
+            if isinstance(value, Mapping | ConfigDict):
+                yield from flatten(value, f"{prefix}{key}.").items()
+            else:
+                yield f"{prefix}{key}", value
+
+    return dict(items())
+
+
+_DEFAULTS = flatten(defaults.get_config())
+
+
+def _parse(key: str, value: Any, like: Any) -> Any:
+    """`value`, which may be command-line text, as the type of `like`."""
+    if isinstance(like, tuple):
+        if isinstance(value, str):
+            value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_parse(key, item, like[0] if like else 0.0) for item in items)
+    try:
+        if isinstance(like, bool):
+            return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
+        if isinstance(like, str):
+            return str(value)
+        number = float(value)
+        low, high = _RANGES.get(key, (-math.inf if key in _SIGNED else 0, math.inf))
+        if isinstance(like, int):
+            high = min(high, 2**31 - 1)
+        if not math.isfinite(number) or type(like)(number) != number:
+            raise ValueError(value)
+    except (KeyError, TypeError, ValueError):
+        kind = {bool: "true or false", int: "a whole number", float: "a finite number"}[type(like)]
+        raise UserError(f"{key} must be {kind}, got {value!r}") from None
+    if not low <= number <= high:
+        raise UserError(
+            f"{key} must be {f'at least {low}' if number < low else f'at most {high}'}, got {value}"
+        )
+    return type(like)(number)
+
+
+def override(config: Mapping[str, Any] | ConfigDict, changes: Mapping[str, Any] | None = None) -> ConfigDict:
+    """The defaults, then `config`, then `changes`, with every key and value checked."""
+    result = defaults.get_config()
+    for key, value in (flatten(config) | flatten(changes or {})).items():
+        if key not in _DEFAULTS:
+            raise unknown("config key", key, _DEFAULTS)
+        parsed = _parse(key, value, _DEFAULTS[key])
+        if key in _CHOICES and parsed not in _CHOICES[key]:
+            raise unknown(key, str(parsed), map(str, _CHOICES[key]))
+        result.update_from_flattened_dict({key: parsed})
+    return result.lock()
+
+
+def preset_changes(presets: Iterable[str]) -> dict[str, Any]:
+    """What those presets set, in order."""
+    return {key: value for name in presets for key, value in choose("preset", name, PRESETS).items()}
+
+
+def load_config(
+    name: str = "glyphs", changes: Mapping[str, Any] | None = None, presets: Iterable[str] = ()
+) -> ConfigDict:
+    """A named config or a Python file with `get_config()`, then `presets`, then `changes`.
+
+    Examples:
+        >>> load_config("omniglot", {"episode.ways": 20}, presets=["maml"]).rule.name
+        'sgd'
+    """
+    path = Path(name) if name.endswith(".py") else choose("config", name, NAMED)
+    if not path.is_file():
+        raise UserError(f"the config file {path} does not exist")
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise UserError(f"{path} must define get_config()")
+    return override(get_config(), preset_changes(presets) | flatten(changes or {}))

@@ -1,0 +1,21 @@
+"""CIFAR-FS, 5-way 5-shot, from CIFAR-100.
+
+lapid train --config cifar_fs --config.data.path=PATH
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {
+                "name": "cifar_fs",
+                "image_size": 32,
+                "mean": (0.5071, 0.4865, 0.4409),
+                "std": (0.2673, 0.2564, 0.2762),
+            },
+            "episode": {"shots": 5},
+            "train": {"steps": 15000, "meta_batch": 2},
+        }
+    )

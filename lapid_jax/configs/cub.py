@@ -1,0 +1,16 @@
+"""CUB-200-2011, 5-way 5-shot.
+
+lapid train --config cub --config.data.path=PATH
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {"name": "cub", "image_size": 84},
+            "episode": {"shots": 5},
+            "train": {"steps": 15000, "meta_batch": 2},
+        }
+    )

@@ -1,0 +1,81 @@
+"""Every key and its default. The other configs hold only what they change."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "seed": 0,
+            "problem": "classification",  # Or "supervised": ordinary training on all training classes.
+            "protocol": "standard",  # Or "released": sample and score as LA-PID's released code does.
+            "precision": "float32",  # Of matrix products. Or "tensorfloat32" or "bfloat16".
+            "data": {
+                "name": "glyphs",
+                "path": "",
+                "image_size": 28,
+                "channels": 3,
+                "mean": (0.485, 0.456, 0.406),  # Of pixels in [0, 1]: one value, or one a channel.
+                "std": (0.229, 0.224, 0.225),
+                "split_seed": 0,  # Divides the classes of "glyphs" and "folder".
+                "rotations": False,  # Quarter turns of training classes count as new classes.
+                "augment": False,  # Mirror and shift training images.
+                "placement": "auto",  # Or "device", or "stream" from the memory map.
+            },
+            "episode": {"ways": 5, "shots": 1, "queries": 15},
+            "model": {
+                "name": "conv4",
+                "filters": 0,  # Of the first block. 0 is the backbone's usual number.
+                "head": "cosine",  # Or "prototype", "zero" or "learned".
+                "norm": "support",  # Or "batch" or "frozen".
+                "adapt": ("*",),  # Patterns for the parameters that the inner loop changes.
+                "init_from": "",  # A run folder, an exported file, or pretrained weights.
+                "convolution": "auto",  # Or "matmul" or "lax".
+            },
+            "rule": {
+                "name": "lapid",
+                "steps": 5,
+                "first_order": False,
+                "remat": "auto",  # Or "always" or "never".
+                # Each rule takes those of the rest that its function names.
+                "learning_rate": 0.01,
+                "decay": 0.9,
+                "kp": 1.0,
+                "ki": 1.0,
+                "kd": 1.0,
+                "accumulate": True,
+                "terms": "pid",
+                "generated": "pid",
+                "inputs": (
+                    "weight_mean",
+                    "weight_log_variance",
+                    "gradient_mean",
+                    "gradient_log_size",
+                    "gradient_cosine",
+                ),
+            },
+            "train": {
+                "steps": 2000,
+                "meta_batch": 4,
+                "batch_size": 32,  # Images in each of the `meta_batch` parts of a "supervised" step.
+                "learning_rate": 0.003,
+                "final_learning_rate": 0.0,
+                "weight_decay": 0.0,
+                "clip_norm": 10.0,  # 0 turns clipping off.
+                "multi_step_loss": 0.0,  # The share of training over which every step's query loss fades out.
+                "learn_init": True,  # False learns only the rule.
+                "task_slice": 0,  # Tasks that a device works on at once. 0 chooses by back end.
+                "log_every": 50,
+                "validate_every": 500,
+                "checkpoint_every": 500,
+                "checkpoint_seconds": 300.0,
+            },
+            "eval": {
+                "episodes": 600,
+                "val_episodes": 200,
+                "seed": 0,  # Apart from `seed`, so that all runs meet the same episodes.
+                "split": "test",  # Use "val" while tuning.
+                "rates": (),  # Inner rates to choose among on validation classes, for a fixed rule.
+            },
+        }
+    )

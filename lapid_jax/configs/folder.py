@@ -1,0 +1,10 @@
+"""Your own class folders, 5-way 1-shot. It takes 15 classes, with 6 images each.
+
+lapid train --config folder --config.data.path=PATH
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict({"data": {"name": "folder", "image_size": 48}, "episode": {"queries": 5}})

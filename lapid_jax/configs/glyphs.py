@@ -1,0 +1,16 @@
+"""Characters drawn from fonts, 5-way 1-shot. Needs no download.
+
+lapid train
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {"name": "glyphs", "image_size": 28, "channels": 1, "mean": (1.0,), "std": (1.0,)},
+            "episode": {"queries": 5},
+            "train": {"steps": 1000, "validate_every": 250},
+        }
+    )

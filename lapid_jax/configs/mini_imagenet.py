@@ -1,0 +1,16 @@
+"""mini-ImageNet, 5-way 5-shot.
+
+lapid train --config mini_imagenet --config.data.path=PATH
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {"name": "mini_imagenet", "image_size": 84},
+            "episode": {"shots": 5},
+            "train": {"steps": 15000, "meta_batch": 2},
+        }
+    )

@@ -1,0 +1,23 @@
+"""Omniglot, 5-way 1-shot, on the split of Vinyals et al.
+
+lapid train --config omniglot --config.data.path=PATH
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "data": {
+                "name": "omniglot",
+                "image_size": 28,
+                "channels": 1,
+                "mean": (1.0,),
+                "std": (1.0,),
+                "rotations": True,
+            },
+            "episode": {"queries": 5},
+            "train": {"steps": 6000, "validate_every": 1000},
+        }
+    )

@@ -1,0 +1,56 @@
+"""Methods and settings, laid over any data set's config with `--preset NAME`. Later presets win."""
+
+from typing import Any
+
+_MAML = {"rule.name": "sgd", "model.head": "learned"}
+_FINETUNE = {"rule.name": "sgd", "rule.steps": 100, "eval.rates": (0.001, 0.003, 0.01, 0.03, 0.1)}
+_SUPERVISED = {
+    "problem": "supervised",
+    "model.norm": "frozen",
+    "model.adapt": ("head/*",),
+    "data.augment": True,
+    "train.meta_batch": 2,
+    "train.learning_rate": 0.001,
+    "train.weight_decay": 0.05,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
+    "paper": {
+        "episode.queries": 15,
+        "model.head": "learned",
+        "model.norm": "batch",
+        "model.adapt": ("*/kernel", "head/*"),
+        "rule.generated": "id",
+        "rule.inputs": ("weight_mean", "weight_variance", "gradient_mean"),
+        "rule.learning_rate": 0.01,
+        "data.augment": False,
+        "train.steps": 15000,
+        "train.learning_rate": 0.01,
+        "train.final_learning_rate": 5e-4,
+        "train.clip_norm": 0.0,
+        "train.validate_every": 500,
+        "eval.val_episodes": 600,
+    },
+    "released": {"protocol": "released", "model.norm": "batch"},
+    "lapid": {"rule.name": "lapid"},
+    "lapid++": {"rule.name": "lapid", "rule.accumulate": False},
+    "lapid_no_d": {"rule.name": "lapid", "rule.terms": "pi"},
+    "lapid_no_i": {"rule.name": "lapid", "rule.terms": "pd"},
+    "lapid_weights_only": {"rule.name": "lapid", "rule.inputs": ("weight_mean", "weight_variance")},
+    "lapid_gradients_only": {"rule.name": "lapid", "rule.inputs": ("gradient_mean",)},
+    "lapid_random_init": {"rule.name": "lapid", "train.learn_init": False},
+    "random_init": _MAML | {"train.learn_init": False, "train.steps": 0},
+    "maml": _MAML,
+    "fomaml": _MAML | {"rule.first_order": True},
+    "maml++": _MAML | {"rule.name": "layer_rates", "train.multi_step_loss": 0.15},
+    "meta_sgd": _MAML | {"rule.name": "meta_sgd"},
+    "alfa": _MAML | {"rule.name": "alfa"},
+    "anil": _MAML | {"model.adapt": ("head/*",)},
+    "protonet": {"rule.name": "sgd", "rule.steps": 0, "model.head": "prototype", "model.adapt": ("head/*",)},
+    "pretrain": _SUPERVISED | {"rule.name": "sgd", "rule.steps": 0, "model.head": "cosine"},
+    "baseline": _SUPERVISED | _FINETUNE | {"model.head": "zero"},
+    "baseline++": _SUPERVISED | _FINETUNE | {"model.head": "cosine"},
+    # For `lapid evaluate` on a MAML run.
+    "finetune": _FINETUNE,
+}

@@ -1,0 +1,122 @@
+"""The PID controller as an optax gradient transformation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+Gain = Any
+"""A number, a schedule of the step count, or a tree of those with a value for each layer."""
+
+
+class PidState(NamedTuple):
+    """State of `scale_by_pid`. With `accumulate=False`, `momentum` and `derivative` are None."""
+
+    count: jax.Array  # type: ignore[assignment]
+    momentum: optax.Updates
+    derivative: optax.Updates
+    previous: optax.Updates
+
+
+def scale_by_pid(
+    kp: Gain = 1.0, ki: Gain = 1.0, kd: Gain = 1.0, decay: Gain = 0.9, *, accumulate: bool = True
+) -> optax.GradientTransformation:
+    """Replaces the gradient by a PID controller's response to it.
+
+    With gradient `g` and decay `α`, and all state starting at zero::
+
+        I_t = α·M_{t-1}
+        φ_t = α·φ_{t-1} + (1 − α)·(g_t − g_{t-1})      φ_0 = 0
+        M_t = I_t + g_t
+        u_t = kp·g_t + ki·I_t + kd·φ_t
+
+    Args:
+        kp: Proportional gain. Like the next three, a number, a schedule, or a tree with one of
+            those for each layer (or each subtree) of the parameters. It may be a tracer.
+        ki: Integral gain.
+        kd: Derivative gain. A positive value damps overshoot.
+        decay: The `α` with which both sums forget.
+        accumulate: If False, the sums reach one step back (LA-PID++), and the state is the
+            previous gradient alone.
+
+    Returns:
+        An `optax.GradientTransformation` whose updates have the gradient's sign and dtype.
+    """
+
+    def init(params: optax.Params) -> PidState:
+        momentum, derivative = (optax.tree.zeros_like(params) if accumulate else None for _ in range(2))
+        return PidState(jnp.zeros([], jnp.int32), momentum, derivative, optax.tree.zeros_like(params))
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, PidState]:
+        del params
+        updates = jax.tree.map(jnp.asarray, updates)
+
+        def by_layer(gain: Gain) -> Any:
+            current = jax.tree.map(lambda g: g(state.count) if callable(g) else g, gain)
+            return jax.tree.broadcast(current, updates)
+
+        def like_gradient(function: Any, *trees: Any) -> Any:
+            return optax.tree.cast_like(jax.tree.map(function, updates, *trees), updates)
+
+        alpha = by_layer(decay)
+        past = state.momentum if accumulate else state.previous
+        past_derivative = state.derivative if accumulate else optax.tree.zeros_like(updates)
+        integral = like_gradient(lambda _, a, m: a * m, alpha, past)
+        derivative = like_gradient(
+            lambda g, a, phi, previous: a * phi + (1 - a) * (state.count > 0) * (g - previous),
+            alpha,
+            past_derivative,
+            state.previous,
+        )
+        control = like_gradient(
+            lambda g, p, i, d, total, phi: p * g + i * total + d * phi,
+            *map(by_layer, (kp, ki, kd)),
+            integral,
+            derivative,
+        )
+        count = jnp.asarray(optax.safe_increment(state.count))
+        previous = optax.tree.cast_like(updates, state.previous)
+        if not accumulate:
+            return control, PidState(count, None, None, previous)
+        sums = optax.tree.cast_like((optax.tree.add(integral, updates), derivative), (past, past_derivative))
+        return control, PidState(count, *sums, previous)
+
+    return optax.GradientTransformation(init, update)
+
+
+def pid(
+    learning_rate: optax.ScalarOrSchedule,
+    kp: Gain = 1.0,
+    ki: Gain = 1.0,
+    kd: Gain = 1.0,
+    decay: Gain = 0.9,
+    *,
+    accumulate: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """The PID optimizer: `scale_by_pid`, then the learning rate.
+
+    Gains `(1, 0, 0)` give `optax.sgd`, and `(1, 1, 0)` give it with `momentum=decay`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        kp: Proportional gain. See `scale_by_pid` for this and the rest.
+        ki: Integral gain.
+        kd: Derivative gain.
+        decay: Decay of both sums.
+        accumulate: False for LA-PID++.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
+
+    Examples:
+        >>> import jax.numpy as jnp, lapid_jax
+        >>> tx = lapid_jax.pid(1.0, kp=0.1, ki=0.05, kd=0.3)
+        >>> print(f"{lapid_jax.adapt(jnp.square, jnp.array(1.0), tx, steps=2):.3f}")
+        0.562
+    """
+    return optax.chain(
+        scale_by_pid(kp, ki, kd, decay, accumulate=accumulate), optax.scale_by_learning_rate(learning_rate)
+    )

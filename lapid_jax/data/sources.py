@@ -1,0 +1,86 @@
+"""Opens a data set by name."""
+
+import importlib.metadata
+from pathlib import Path
+
+from lapid_jax.data import classes
+from lapid_jax.data.images import ImageShape
+from lapid_jax.data.store import Split, cached_store
+from lapid_jax.data.tfds import DOWNLOADS, download
+from lapid_jax.data.tree import Tree
+from lapid_jax.errors import UserError, unknown
+from lapid_jax.files import cache_folder, write_whole
+
+_HOW_TO_OBTAIN = {
+    "mini_imagenet": "ImageNet's terms rule out a download: get a copy of mini-ImageNet, or ILSVRC-2012 from image-net.org",
+    "tiered_imagenet": "ImageNet's terms rule out a download: get a copy of tiered-ImageNet, or ILSVRC-2012 from image-net.org",
+    "folder": "it reads a folder of your own class folders",
+}
+
+
+def _pointer(name: str) -> Path:
+    return cache_folder() / "prepared" / f"{name}.txt"
+
+
+def _check_name(name: str) -> None:
+    if name not in (known := ["glyphs", "folder", *classes.benchmarks()]):
+        raise unknown("data set", name, known)
+
+
+def open_data(
+    name: str, path: str, shape: ImageShape, split_seed: int = 0, ways: int = 5
+) -> dict[str, Split]:
+    """The `train`, `val` and `test` splits of a data set, decoded on first use.
+
+    Args:
+        name: `"glyphs"`, `"folder"`, or a benchmark.
+        path: Where it is. Empty means where `prepare` found it.
+        shape: The size and channels to decode to.
+        split_seed: Divides the classes of `glyphs` and `folder`.
+        ways: The fewest classes that such a division leaves in a split.
+    """
+    _check_name(name)
+    if name == "glyphs":
+        if path:
+            raise UserError(
+                "glyphs are drawn, not read from data.path; for your own images use --config folder"
+            )
+        versions = str([importlib.metadata.version(package) for package in ("matplotlib", "pillow")])
+        return cached_store((name, split_seed), versions, shape, lambda scratch: _glyphs(split_seed))
+    if not path and not _pointer(name).exists():
+        advice = _HOW_TO_OBTAIN.get(name, f"or run `lapid prepare {name}` to download it")
+        raise UserError(f"{name} needs --config.data.path=PATH; {advice}")
+    tree = Tree.scan(Path(path or _pointer(name).read_text()).expanduser().resolve())
+
+    def find(scratch: Path) -> classes.Splits:
+        if name != "folder":
+            return classes.benchmark_classes(name, tree, scratch)
+        return classes.split_own_classes(*classes.own_classes(tree, scratch), split_seed, ways)
+
+    source = (name, str(tree.root), (split_seed, ways) if name == "folder" else ())
+    try:
+        return cached_store(source, tree.fingerprint(), shape, find)
+    except UserError as error:
+        raise UserError(tree.as_given(str(error))) from error
+
+
+def _glyphs(seed: int) -> classes.Splits:
+    from lapid_jax.data.glyphs import (
+        glyph_classes,
+    )  # The font libraries load slowly, and a warm cache needs none.
+
+    drawn = glyph_classes()
+    return classes.split_own_classes(drawn, {name: {""} for name in drawn}, seed, ways=0)
+
+
+def prepare(name: str, shape: ImageShape, source: str = "") -> dict[str, Split]:
+    """Decodes a data set from `source`, or from a download, so that training needs no `data.path`."""
+    _check_name(name)
+    if not source and name in _HOW_TO_OBTAIN:
+        raise UserError(f"{name} needs --source PATH; {_HOW_TO_OBTAIN[name]}")
+    if not source and name in DOWNLOADS:
+        source = str(download(DOWNLOADS[name]))
+    splits = open_data(name, source, shape)
+    if source and name != "folder":
+        write_whole(_pointer(name), str(Path(source).expanduser().resolve()))
+    return splits

@@ -1,0 +1,30 @@
+"""Flax backbones, heads, and the tuned layers that they share."""
+
+import functools
+from collections.abc import Callable
+
+from lapid_jax.models.backbones import Backbone, Conv4, ResNet, ResNet12
+from lapid_jax.models.convolution import patches
+from lapid_jax.models.layers import Conv, ConvNorm, Norm
+from lapid_jax.models.pooling import max_pool
+
+BACKBONES: dict[str, Callable[..., Backbone]] = {
+    "conv4": Conv4,
+    "resnet12": ResNet12,
+    "resnet18": ResNet,
+    "resnet34": functools.partial(ResNet, depths=(3, 4, 6, 3)),
+    "resnet50": functools.partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
+}
+
+__all__ = [
+    "BACKBONES",
+    "Backbone",
+    "Conv",
+    "Conv4",
+    "ConvNorm",
+    "Norm",
+    "ResNet",
+    "ResNet12",
+    "max_pool",
+    "patches",
+]

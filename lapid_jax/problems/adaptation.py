@@ -1,0 +1,84 @@
+"""The inner loop that a config asks for, on a flat dict of named parameters."""
+
+import dataclasses
+import fnmatch
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from lapid_jax import rules
+from lapid_jax.errors import UserError, choose, some
+from lapid_jax.inner_loop import InnerStep, adapt
+
+Params = dict[str, jax.Array]
+RULES: dict[str, Callable[..., rules.Rule]] = {
+    name: getattr(rules, name) for name in rules.__all__ if name not in ("Rule", "fixed")
+}
+
+
+def make_rule(settings: ConfigDict) -> rules.Rule:
+    """The rule `settings.name`, given those settings that its function takes."""
+    factory = choose("rule", settings.name, RULES)
+    return factory(
+        **{name: settings[name] for name in inspect.signature(factory).parameters if name in settings}
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptation:
+    """A rule, the parameters that it changes, and how it is differentiated."""
+
+    rule: rules.Rule
+    steps: int
+    patterns: tuple[str, ...]
+    first_order: bool
+    remat: bool
+
+    @classmethod
+    def from_config(cls, config: ConfigDict, large: bool) -> "Adaptation":
+        """`large` says that keeping every step's activations would take much memory."""
+        settings = config.rule
+        remat = settings.remat == "always" or (settings.remat == "auto" and large)
+        return cls(make_rule(settings), settings.steps, config.model.adapt, settings.first_order, remat)
+
+    def adapts(self, name: str) -> bool:
+        """Whether the inner loop changes that parameter."""
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
+
+    def adapted_part(self, params: Params) -> Params:
+        """The tree that the rule sees."""
+        if not self.patterns or not all(fnmatch.filter(params, pattern) for pattern in self.patterns):
+            raise UserError(f"each of model.adapt={self.patterns} must match a parameter: {some(params, 8)}")
+        return {name: value for name, value in params.items() if self.adapts(name)}
+
+    def run(
+        self,
+        learned: Any,
+        params: Params,
+        loss_fn: Callable[[Params], tuple[jax.Array, Any]],
+        probe: Callable[[Params, InnerStep], Any],
+    ) -> tuple[Params, Any]:
+        """All parameters after adapting, and `probe(all_parameters_before_the_step, step)` for each step."""
+        adapted, probed = adapt(
+            lambda part: loss_fn(params | part),
+            self.adapted_part(params),
+            self.rule.optimizer(learned),
+            self.steps,
+            has_aux=True,
+            probe=lambda step: probe(params | step.params, step),
+            first_order=self.first_order,
+            remat=self.remat,
+        )
+        return params | adapted, probed
+
+
+def blend_step_losses(losses: jax.Array, progress: jax.Array, fade: float) -> jax.Array:
+    """MAML++'s loss, from those of steps 0 to the last: their mean from step 1, fading to the last alone."""
+    if len(losses) == 1:
+        return losses[0]
+    share = jnp.maximum(1 - progress / fade, 0)
+    return share * losses[1:].mean() + (1 - share) * losses[-1]

@@ -1,0 +1,52 @@
+"""What the trainer needs to know of a problem."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Weights = dict[str, Any]
+"""Everything that a run learns. `"rule"` is the inner rule's part; `"stats"` is averaged, not optimised."""
+
+
+class Tasks(NamedTuple):
+    """A distribution over tasks."""
+
+    draw: Callable[[jax.Array], Any]
+    """From a key to a task, which may refer to rows of `store`."""
+    store: np.ndarray | None = None
+    load: Callable[[Any, Any], Any] = lambda store, task: task
+    """`load(store, drawn)` fetches those rows. It must work on NumPy and JAX arrays, with any leading axes."""
+
+
+class Outcome(NamedTuple):
+    """What a training task gives besides its loss."""
+
+    metric: jax.Array
+    stats: Any = None
+    """A new observation of `weights["stats"]`."""
+
+
+class Problem(NamedTuple):
+    """How tasks are sampled and scored. All functions are pure and see one task."""
+
+    metric: str
+    higher_is_better: bool
+    tasks: Mapping[str, Tasks]
+    """For `"train"`, `"val"` and `"test"`."""
+    init: Callable[[jax.Array], Weights]
+    loss: Callable[[Weights, Any, jax.Array], tuple[jax.Array, Outcome]]
+    """`loss(weights, task, share_of_training_done)`."""
+    outputs: Callable[[Weights, Any, bool], jax.Array]
+    """`outputs(weights, task, every_step)`: the predictions after each inner step from 0, or just the last."""
+    score: Callable[[jax.Array, Any], jax.Array]
+    """`score(one_step_of_outputs, task)`: the metric."""
+    references: Mapping[str, Callable[[Any], jax.Array]] = {}
+    """Scores of methods that learn nothing, on the same tasks."""
+    protocol: Mapping[str, Any] = {}
+    """What a reader of the score needs to know."""
+    classes: tuple[str, ...] = ()
+    """The names of the training classes."""
+    digest: str = ""
+    """Identifies the training and validation data."""

@@ -1,0 +1,149 @@
+"""Few-shot classification, learned from episodes or by ordinary supervised training."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from ml_collections import ConfigDict
+
+from lapid_jax.data import episodes
+from lapid_jax.data.episodes import Episode
+from lapid_jax.data.sources import open_data
+from lapid_jax.data.store import Split
+from lapid_jax.errors import UserError
+from lapid_jax.models.heads import init_linear
+from lapid_jax.problems.adaptation import blend_step_losses
+from lapid_jax.problems.base import Outcome, Problem, Tasks, Weights
+from lapid_jax.problems.classifier import Classifier
+
+
+def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    # A diverged task counts as wrong, whatever argmax makes of NaN.
+    return jnp.mean((logits.argmax(-1) == labels) & jnp.isfinite(logits).all(-1))
+
+
+def _nearest_pixels(task: Episode) -> jax.Array:
+    support, query = (images.reshape(len(images), -1) / 255 - 0.5 for images in (task.support, task.query))
+    closeness = 2 * jnp.dot(query, support.T, precision="highest") - jnp.sum(support * support, 1)
+    return jnp.mean(task.support_labels[closeness.argmax(1)] == task.query_labels)
+
+
+def _varied(config: ConfigDict, task: Episode) -> Episode:
+    """A training task with its rotations and augmentation applied."""
+    halves = []
+    keys = jax.random.split(jax.random.wrap_key_data(task.noise))
+    for key, images, labels in zip(
+        keys, (task.support, task.query), (task.support_labels, task.query_labels), strict=True
+    ):
+        if config.data.rotations:
+            images = episodes.rotate(images, task.turns[labels])
+        halves.append(episodes.augment(key, images) if config.data.augment else images)
+    return task._replace(support=halves[0], query=halves[1])
+
+
+def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
+    data = config.data
+    return open_data(data.name, data.path, classifier.shape, data.split_seed, config.episode.ways)
+
+
+def classification(
+    config: ConfigDict, seen: Collection[str] = (), splits: Collection[str] = ("train", "val", "test")
+) -> Problem:
+    """Meta-learning on episodes.
+
+    Args:
+        config: The run's config.
+        seen: Classes that the weights were trained on, which are kept out of validation and test.
+        splits: Those that will be used, and so must be large enough.
+    """
+    classifier = Classifier.from_config(config)
+    ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
+    released, fade = config.protocol == "released", config.train.multi_step_loss
+    if released and config.model.norm != "batch":
+        raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
+    data = _open(config, classifier)
+    usable = {name: split if name == "train" else split.without(set(seen)) for name, split in data.items()}
+
+    def tasks(name: str) -> Tasks:
+        episodes.check_split(usable[name], name, ways, shots + queries)
+        rotations = config.data.rotations and name == "train"
+
+        def draw(key: jax.Array) -> Episode:
+            return episodes.draw_episode(key, usable[name], ways, shots, queries, rotations, released)
+
+        return Tasks(draw, usable[name].images, episodes.load)
+
+    def outputs(weights: Weights, task: Episode, every_step: bool) -> jax.Array:
+        return classifier.query_logits(weights, task, ways, every_step)
+
+    def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
+        logits = outputs(weights, _varied(config, task), fade > 0)
+        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, ways)).mean(1)
+        return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
+
+    scored, whole = usable[config.eval.split], data[config.eval.split]
+    return Problem(
+        metric="accuracy",
+        higher_is_better=True,
+        tasks={name: tasks(name) for name in splits},
+        init=functools.partial(classifier.init, ways=ways),
+        loss=loss,
+        outputs=outputs,
+        score=lambda logits, task: _accuracy(logits, task.query_labels),
+        references={"pixel_nearest_neighbour": _nearest_pixels},
+        protocol={
+            "data": config.data.name,
+            "ways": ways,
+            "shots": shots,
+            "queries": queries,
+            "classes": len(scored.names),
+            "images": int(scored.counts.sum()),
+            "seen_classes_left_out": len(whole.names) - len(scored.names),
+            "distinct_classes": not released,
+            "normalisation": config.model.norm,
+            "transductive": config.model.norm == "batch",
+        },
+        classes=tuple(data["train"].names),
+        digest=data["train"].digest + data["val"].digest,
+    )
+
+
+def supervised(
+    config: ConfigDict, seen: Collection[str] = (), splits: Collection[str] = ("train", "val", "test")
+) -> Problem:
+    """Ordinary classification of all training classes, validated and tested on episodes."""
+    episodic = classification(config, seen, set(splits) - {"train"})
+    classifier = Classifier.from_config(config)
+    train = _open(config, classifier)["train"]
+    if config.data.rotations or config.model.head == "learned":
+        raise UserError(
+            "supervised training needs data.rotations=false, and a model.head other than 'learned'"
+        )
+
+    def init(key: jax.Array) -> Weights:
+        weights_key, classes_key = jax.random.split(key)
+        weights = episodic.init(weights_key)
+        features, _ = classifier.encode(
+            weights["backbone"], classifier.prepare(jnp.asarray(train.images[:1]))
+        )
+        return weights | {"classes": init_linear(classes_key, features.shape[1], len(train.names))}
+
+    def loss(weights: Weights, batch: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
+        features, stats = classifier.encode(
+            weights["backbone"], classifier.prepare(_varied(config, batch).support)
+        )
+        logits = classifier.head.logits(weights["head"], weights["classes"], features)
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.support_labels)
+        return losses.mean(), Outcome(
+            _accuracy(logits, batch.support_labels), stats if "stats" in weights else None
+        )
+
+    def draw(key: jax.Array) -> Any:
+        return episodes.draw_batch(key, train, config.train.batch_size)
+
+    return episodic._replace(
+        init=init, loss=loss, tasks={**episodic.tasks, "train": Tasks(draw, train.images, episodes.load)}
+    )

@@ -1,0 +1,165 @@
+"""A few-shot classifier: a backbone, a head, and an inner loop that fits them to a support set."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from lapid_jax.data.images import ImageShape
+from lapid_jax.errors import UserError, choose
+from lapid_jax.inner_loop import InnerStep
+from lapid_jax.models import BACKBONES, Backbone
+from lapid_jax.models.heads import HEADS, Head
+from lapid_jax.problems.adaptation import Adaptation, Params
+from lapid_jax.problems.base import Weights
+
+# Support pixels × inner steps × width, past which steps are recomputed: about 1 GB a task for Conv-4.
+_REMAT_ABOVE = 2**25
+
+
+class Fitted(NamedTuple):
+    """A classifier for one task."""
+
+    params: Params
+    stats: Any
+    """The statistics that normalised the support set."""
+
+
+def _flat(backbone: Any, head: Any) -> Params:
+    return traverse_util.flatten_dict({"backbone": backbone, "head": head}, sep="/")
+
+
+def _nested(params: Params) -> Any:
+    return traverse_util.unflatten_dict(params, sep="/")
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """Pure functions of weights `{"backbone", "head", "rule"}`, and `"stats"` if normalisation is frozen."""
+
+    backbone: Backbone
+    head: Head
+    norm: str
+    adaptation: Adaptation
+    shape: ImageShape
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def from_config(cls, config: ConfigDict) -> "Classifier":
+        """The classifier that a config describes."""
+        model, data = config.model, config.data
+        width = {"filters": model.filters} if model.filters else {}
+        backbone = choose("model", model.name, BACKBONES)(convolution=model.convolution, **width)
+        if data.image_size < backbone.smallest_image:
+            raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
+        if not {len(data.mean), len(data.std)} <= {1, data.channels}:
+            raise UserError(
+                f"data.mean and data.std need one value, or one for each of {data.channels} channels"
+            )
+        pixels = config.episode.ways * config.episode.shots * data.image_size**2
+        large = model.name != "conv4" or pixels * config.rule.steps * backbone.filters > _REMAT_ABOVE
+        head = choose("head", model.head, HEADS)
+        shape = ImageShape(data.image_size, data.channels)
+        return cls(
+            backbone, head, model.norm, Adaptation.from_config(config, large), shape, data.mean, data.std
+        )
+
+    def init(self, key: jax.Array, ways: int) -> Weights:
+        """Fresh weights."""
+        backbone_key, head_key, rule_key = jax.random.split(key, 3)
+        blank = self.prepare(jnp.zeros((1, self.shape.size, self.shape.size, self.shape.channels), jnp.uint8))
+        features, variables = self.backbone.init_with_output(backbone_key, blank)
+        # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
+        one_class = {"kernel": features.T, "bias": features[:, 0]}
+        adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))
+        weights = {
+            "backbone": variables["params"],
+            "head": self.head.init(head_key, features.shape[1], ways),
+            "rule": self.adaptation.rule.init(rule_key, adapted),
+        }
+        if self.norm == "frozen":
+            weights["stats"] = traverse_util.path_aware_map(
+                lambda path, value: jnp.full_like(value, path[-1] == "variance"), variables.get("stats", {})
+            )
+        return weights
+
+    def prepare(self, images: jax.Array) -> Any:
+        """From uint8 images to the backbone's input."""
+        scaled = (images.astype(float) / 255 - np.array(self.mean)) / np.array(self.std)
+        return self.backbone.prepare(scaled)
+
+    def encode(self, backbone: Any, prepared: Any, stats: Any = None) -> tuple[jax.Array, Any]:
+        """Features, and the statistics that normalised them: `stats`, or else those of these images."""
+        if stats is not None:
+            return jnp.asarray(self.backbone.apply({"params": backbone, "stats": stats}, prepared)), stats
+        features, measured = self.backbone.apply({"params": backbone}, prepared, mutable="stats")
+        return features, measured.get("stats", {})
+
+    def _adapts_backbone(self, weights: Weights) -> bool:
+        return self.adaptation.steps > 0 and any(map(self.adaptation.adapts, _flat(weights["backbone"], {})))
+
+    def fit(
+        self,
+        weights: Weights,
+        images: jax.Array,
+        labels: jax.Array,
+        ways: int,
+        probe: Callable[[Fitted, InnerStep], Any] = lambda fitted, step: None,
+    ) -> tuple[Fitted, Any]:
+        """Adapts to a support set. Also returns `probe` of the classifier before each step."""
+        support, one_hot = self.prepare(images), jax.nn.one_hot(labels, ways)
+        stored = weights["stats"] if self.norm == "frozen" else None
+        initial = self.encode(weights["backbone"], support, stored)
+
+        def encode(params: Params) -> tuple[jax.Array, Any]:
+            moved = self._adapts_backbone(weights)
+            return self.encode(_nested(params)["backbone"], support, stored) if moved else initial
+
+        # Each class weighs the same, however many examples it has.
+        shares = one_hot @ (1 / jnp.maximum(one_hot.sum(0), 1))
+
+        def loss(params: Params) -> tuple[jax.Array, Any]:
+            features, stats = encode(params)
+            losses = optax.softmax_cross_entropy(self.logits(weights, params, features), one_hot)
+            return jnp.average(losses, weights=shares), stats
+
+        start = _flat(weights["backbone"], self.head.start(weights["head"], initial[0], one_hot))
+        params, probed = self.adaptation.run(
+            weights["rule"], start, loss, lambda current, step: probe(Fitted(current, step.aux), step)
+        )
+        return Fitted(params, encode(params)[1]), probed
+
+    def features(self, fitted: Fitted, prepared: Any) -> jax.Array:
+        """Features of queries. Only `batch` normalisation lets them depend on each other."""
+        stats = None if self.norm == "batch" else fitted.stats
+        return self.encode(_nested(fitted.params)["backbone"], prepared, stats)[0]
+
+    def logits(self, weights: Weights, params: Params, features: jax.Array) -> jax.Array:
+        """Class scores of features."""
+        return self.head.logits(weights["head"], _nested(params)["head"], features)
+
+    def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool) -> jax.Array:
+        """An episode's logits after each inner step from 0, or after just the last, on a leading axis."""
+        query = self.prepare(task.query)
+        if not self._adapts_backbone(weights):
+            # Only the head moves, so the queries pass through the backbone once.
+            fitted, heads = self.fit(weights, task.support, task.support_labels, ways, lambda f, _: f.params)
+            features = self.features(fitted, query)
+            last = self.logits(weights, fitted.params, features)
+            earlier = jax.vmap(lambda params: self.logits(weights, params, features))(heads)
+        else:
+
+            def predict(fitted: Fitted, step: Any = None) -> jax.Array:
+                return self.logits(weights, fitted.params, self.features(fitted, query))
+
+            probe = predict if every_step else lambda fitted, step: None
+            fitted, earlier = self.fit(weights, task.support, task.support_labels, ways, probe)
+            last = predict(fitted)
+        return jnp.concatenate([earlier, last[None]]) if every_step else last[None]

@@ -1,0 +1,45 @@
+"""A result in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def format_score(metric: str, value: float, interval: float | None = None) -> str:
+    """Accuracy in percent; anything else as it is."""
+    numbers = [value] if interval is None else [value, interval]
+    return " ± ".join(f"{100 * x:.2f}" if metric == "accuracy" else f"{x:.4g}" for x in numbers)
+
+
+def protocol_label(protocol: Mapping[str, Any]) -> str:
+    """The protocol's name, with all that sets a score apart from the standard one."""
+    notes = {
+        "released (classes drawn with replacement)": protocol["name"] == "released",
+        "standard": protocol["name"] == "standard",
+        f"ensemble of {protocol['models']}": protocol["models"] > 1,
+        "transductive": protocol.get("transductive"),
+        "validation classes": protocol["split"] == "val",
+        f"pretrained {protocol['pretrained']}": protocol["pretrained"],
+        "contaminated": protocol["contaminated"],
+        f"{protocol.get('seen_classes_left_out')} classes seen in training left out": protocol.get(
+            "seen_classes_left_out"
+        ),
+    }
+    return ", ".join(note for note, applies in notes.items() if applies)
+
+
+def describe(results: Mapping[str, Any]) -> str:
+    """What `lapid train` and `lapid evaluate` print."""
+    metric, protocol = results["metric"], results["protocol"]
+    steps = [format_score(metric, value) for value in results["per_step"]]
+    task = f"{protocol['data']} {protocol['ways']}-way {protocol['shots']}-shot"
+    lines = [
+        f"{task}, {results['episodes']} {protocol['split']} episodes; protocol: {protocol_label(protocol)}",
+        f"{metric}: {format_score(metric, results[metric], results['ci95'])} % (95% interval)",
+        f"by inner step: {'  '.join(steps if len(steps) <= 12 else [*steps[:10], '…', steps[-1]])}",
+        f"pixel nearest neighbour: {format_score(metric, results['pixel_nearest_neighbour'])} %",
+    ]
+    if results["trained_steps"] < results["config"]["train"]["steps"]:
+        lines.append(
+            f"unfinished: trained for {results['trained_steps']} of {results['config']['train']['steps']} steps"
+        )
+    return "\n".join(lines)

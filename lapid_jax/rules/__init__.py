@@ -1,0 +1,9 @@
+"""Inner rules: pure functions from learned parameters to an optax transformation."""
+
+from lapid_jax.rules.alfa import alfa
+from lapid_jax.rules.base import Rule
+from lapid_jax.rules.fixed import fixed, pid, sgd
+from lapid_jax.rules.lapid import lapid
+from lapid_jax.rules.rates import layer_rates, meta_sgd
+
+__all__ = ["Rule", "alfa", "fixed", "lapid", "layer_rates", "meta_sgd", "pid", "sgd"]

@@ -1,0 +1,54 @@
+"""What a rule is, and the pieces that learned rules share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+class Rule(NamedTuple):
+    """An inner optimizer that may have parameters of its own."""
+
+    init: Callable[[jax.Array, Any], Any]
+    """`init(key, params)` gives the pytree that the outer optimizer learns."""
+    optimizer: Callable[[Any], optax.GradientTransformation]
+    """`optimizer(learned)` gives the transformation for `adapt`."""
+
+
+def step_table(steps: int, params: Any, value: Any) -> jax.Array:
+    """`value` repeated into shape `(steps, *value.shape, layers)`, with at least one row."""
+    column = jnp.asarray(value, float)[..., None]
+    return jnp.broadcast_to(column, (max(steps, 1), *column.shape[:-1], len(jax.tree.leaves(params))))
+
+
+def row(table: jax.Array, step: jax.Array) -> jax.Array:
+    """The row of a step. Steps past the end reuse the last."""
+    return jnp.asarray(table)[jnp.minimum(step, len(table) - 1)]
+
+
+def init_network(key: jax.Array, inputs: int, hidden: int, outputs: int) -> dict[str, jax.Array]:
+    """A two-layer ReLU network whose output starts at zero, so that a rule starts from its plain form."""
+    return {
+        "hidden_kernel": jax.nn.initializers.lecun_normal()(key, (inputs, hidden), float),
+        # Positive, so that the units are live even where every input is zero.
+        "hidden_bias": jnp.full(hidden, 0.1, float),
+        "output_kernel": jnp.zeros((hidden, outputs)),
+        "output_bias": jnp.zeros(outputs),
+    }
+
+
+def apply_network(network: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
+    """Runs the network of `init_network`."""
+    hidden = jax.nn.relu(inputs @ network["hidden_kernel"] + network["hidden_bias"])
+    return hidden @ network["output_kernel"] + network["output_bias"]
+
+
+def counted(update: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformation:
+    """A transformation from `update(grads, params, step)`, for rules whose only state is the step."""
+
+    def update_and_count(grads: Any, step: Any, params: Any = None) -> tuple[Any, jax.Array]:
+        return optax.tree.cast_like(update(grads, params, step), grads), step + 1
+
+    return optax.GradientTransformation(lambda params: jnp.zeros([], jnp.int32), update_and_count)

@@ -1,0 +1,28 @@
+"""Rules with nothing to learn."""
+
+import optax
+
+from lapid_jax import controller
+from lapid_jax.rules.base import Rule
+
+
+def fixed(tx: optax.GradientTransformation) -> Rule:
+    """Any optax transformation as a rule."""
+    return Rule(init=lambda key, params: {}, optimizer=lambda learned: tx)
+
+
+def sgd(learning_rate: float = 0.01) -> Rule:
+    """Gradient descent, the inner rule of MAML."""
+    return fixed(optax.sgd(learning_rate))
+
+
+def pid(
+    learning_rate: float = 0.01,
+    kp: float = 1.0,
+    ki: float = 1.0,
+    kd: float = 1.0,
+    decay: float = 0.9,
+    accumulate: bool = True,
+) -> Rule:
+    """`lapid_jax.pid` with fixed gains."""
+    return fixed(controller.pid(learning_rate, kp, ki, kd, decay, accumulate=accumulate))

@@ -1,0 +1,34 @@
+"""Gradient descent with learned rates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lapid_jax.rules.base import Rule, counted, row, step_table
+
+
+def layer_rates(steps: int = 5, learning_rate: float = 0.01) -> Rule:
+    """The inner rule of MAML++: a rate for each layer and step, learned as its logarithm."""
+
+    def optimizer(learned: Any) -> optax.GradientTransformation:
+        def update(grads: Any, params: Any, step: jax.Array) -> Any:
+            rates = jnp.exp(row(learned["log_rates"], step))
+            layers, structure = jax.tree.flatten(grads)
+            return jax.tree.unflatten(structure, [-rate * g for rate, g in zip(rates, layers, strict=True)])
+
+        return counted(update)
+
+    return Rule(
+        lambda key, params: {"log_rates": jnp.log(step_table(steps, params, learning_rate))}, optimizer
+    )
+
+
+def meta_sgd(learning_rate: float = 0.01) -> Rule:
+    """Meta-SGD: a rate of either sign for each parameter, shared by all steps."""
+
+    def optimizer(learned: Any) -> optax.GradientTransformation:
+        return counted(lambda grads, params, step: jax.tree.map(lambda r, g: -r * g, learned["rates"], grads))
+
+    return Rule(lambda key, params: {"rates": optax.tree.full_like(params, learning_rate)}, optimizer)

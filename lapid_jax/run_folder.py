@@ -1,0 +1,127 @@
+"""A run folder's plain files: its config, its log and its results."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from ml_collections import ConfigDict
+
+from lapid_jax.config import flatten, override
+from lapid_jax.errors import UserError
+from lapid_jax.files import write_whole
+
+FORMAT_VERSION = 1
+CONFIG, METRICS, RESULTS, CHECKPOINTS, EVALUATIONS = (
+    "config.json",
+    "metrics.jsonl",
+    "results.json",
+    "checkpoints",
+    "evaluations",
+)
+
+MACHINE_KEYS = frozenset(
+    {
+        "data.path",  # The data itself is compared, by its digest.
+        "data.placement",
+        "model.convolution",
+        "rule.remat",
+        "train.task_slice",
+        "train.checkpoint_every",
+        "train.checkpoint_seconds",
+    }
+)
+"""Keys that change nothing beyond rounding, and so may differ when a run resumes."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a file."""
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Writes it whole."""
+    write_whole(path, json.dumps(content, indent=2) + "\n")
+
+
+def stored_form(config: ConfigDict) -> dict[str, Any]:
+    """A config as it is saved."""
+    return {"format_version": FORMAT_VERSION, **config.to_dict()}
+
+
+def from_stored_form(stored: dict[str, Any], origin: Path) -> ConfigDict:
+    """The inverse of `stored_form`. Keys added since it was saved take their defaults."""
+    if stored.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{origin} has format version {stored.get('format_version')}, and this release reads {FORMAT_VERSION}"
+        )
+    return override({key: value for key, value in stored.items() if key != "format_version"})
+
+
+def read_config(folder: Path) -> ConfigDict:
+    """The config of the run in that folder."""
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {CONFIG}")
+    return from_stored_form(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """The keys that would change a result, with both values."""
+    before = flatten(old)
+    return {
+        k: (before[k], value)
+        for k, value in flatten(new).items()
+        if before[k] != value and k not in MACHINE_KEYS
+    }
+
+
+def check_compatible(folder: Path, config: ConfigDict) -> None:
+    """Refuses to train `config` in a folder that holds anything else."""
+    if not (folder / CONFIG).exists():
+        if found := [
+            name for name in (METRICS, RESULTS, CHECKPOINTS, "tensorboard") if (folder / name).exists()
+        ]:
+            raise UserError(f"{folder} holds {found[0]} but no {CONFIG}; choose another --workdir")
+        return
+    stored = read_config(folder)
+    changed = differences(stored, config)
+    if config.train.steps > stored.train.steps:
+        del changed["train.steps"]
+    if changed:
+        listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
+        raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out. The operating system releases the lock however this one ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}") from None
+    with lock:
+        yield
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The log's lines, less any that a crash cut short."""
+    lines = []
+    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+        with contextlib.suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
+
+
+def append_durably(path: Path, content: bytes) -> None:
+    """Appends, and waits for the disk: a checkpoint must never be ahead of the log."""
+    with path.open("ab") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,117 @@
+"""Orbax checkpoints that are either whole and verified, or skipped.
+
+A checkpoint is a flat dict of arrays named by their path in the tree, with a JSON record and a
+SHA-256 of both, so that reading one depends on no class of this package.
+"""
+
+import hashlib
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from lapid_jax.errors import UserError
+
+_KEPT = 2
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple):
+    """Named arrays, and whatever JSON can hold."""
+
+    arrays: dict[str, np.ndarray]
+    record: dict[str, Any]
+
+
+def named_arrays(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """A tree's leaves by path."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {prefix + jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def filled(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    """The tree of `like`'s structure and shapes, from `named_arrays`."""
+    wanted = named_arrays(like, prefix)
+    for name, leaf in wanted.items():
+        if name not in arrays or arrays[name].shape != leaf.shape:
+            found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
+            raise UserError(
+                f"the stored weights do not fit these settings: {name} needs shape {leaf.shape}, found {found}"
+            )
+    return jax.tree.unflatten(
+        jax.tree.structure(like), [arrays[n].astype(x.dtype) for n, x in wanted.items()]
+    )
+
+
+def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.digest()
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # Over a second, which the first training step need not wait for.
+
+    # Only the leader reads or writes, so hosts need no shared file system.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix="lapid"
+    )
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(
+        (path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: -int(path.name)
+    )
+
+
+def save(folder: Path, step: int, checkpoint: Checkpoint) -> None:
+    """Adds a checkpoint, and only then removes old ones."""
+    arrays = {name: np.asarray(array) for name, array in checkpoint.arrays.items()}
+    arrays["record"] = np.frombuffer(json.dumps(checkpoint.record).encode(), np.uint8)
+    arrays["digest"] = np.frombuffer(_digest(arrays), np.uint8)
+    scratch = folder.absolute() / ".scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        scratch.mkdir(parents=True)
+        _checkpointer().save(
+            scratch / "new", {name.replace("/", "|"): array for name, array in arrays.items()}
+        )
+        (scratch / "new").rename(folder / str(step))
+        for old in _newest_first(folder)[_KEPT:]:
+            old.rename(scratch / old.name)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        reason = str(error).partition("[source")[0].strip()[-200:]
+        raise UserError(
+            f"cannot write a checkpoint in {folder} ({reason}); the earlier ones are kept"
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def load_newest(folder: Path, set_aside: bool = False) -> Checkpoint | None:
+    """The newest checkpoint that verifies. With `set_aside`, damaged ones are renamed to free their step."""
+    for path in _newest_first(folder):
+        try:
+            stored = _checkpointer().restore(path.absolute())
+            arrays = {name.replace("|", "/"): np.asarray(array) for name, array in stored.items()}
+            if arrays.pop("digest").tobytes() != _digest(arrays):
+                raise ValueError("its checksum is wrong")
+            record = json.loads(arrays.pop("record").tobytes())
+            return Checkpoint(arrays, record)
+        except Exception as error:  # Damage can surface as any error, in any of Orbax's layers.
+            log.warning("skipping the damaged checkpoint %s (%s)", path, " ".join(str(error).split())[:100])
+            if set_aside:
+                path.replace(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=folder))
+    return None

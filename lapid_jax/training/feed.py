@@ -1,0 +1,144 @@
+"""Deals numbered tasks to the devices. Task `n` is a function of the key and `n`, wherever it runs."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from lapid_jax.problems import Tasks
+from lapid_jax.training import runtime
+
+_WINDOW_BYTES = 2**26
+_WINDOW_STEPS = 256
+
+
+class Batch(NamedTuple):
+    """One device's tasks of one step, with leading axes `(slices, tasks in a slice)`."""
+
+    tasks: Any
+    shares: jax.Array
+    """Each task's weight in the mean over all devices. Padding has none."""
+
+    def map(self, function: Callable[[Any], Any]) -> Any:
+        """`function` of each task."""
+        return jax.lax.map(self._across(function), self.tasks)
+
+    def mean(self, function: Callable[[Any], Any]) -> Any:
+        """The mean of `function` over the tasks of all devices, holding one slice in memory at a time."""
+        across = jax.jit(self._across(function))
+
+        def add(total: Any, part: tuple[Any, jax.Array]) -> tuple[Any, None]:
+            tasks, shares = part
+            weigh = functools.partial(jnp.tensordot, shares, axes=1, precision="highest")
+            return jax.tree.map(lambda t, value: t + weigh(value), total, across(tasks)), None
+
+        shapes = jax.eval_shape(across, jax.tree.map(lambda x: x[0], self.tasks))
+        zeros = jax.tree.map(lambda s: jnp.zeros(s.shape[1:], jnp.result_type(s, self.shares)), shapes)
+        return jax.lax.psum(jax.lax.scan(add, zeros, (self.tasks, self.shares))[0], runtime.AXIS)
+
+    def _across(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        if self.shares.shape[1] > 1:
+            return jax.vmap(function)
+        return lambda one: jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], one)))
+
+
+def tasks_at_once(tasks: Tasks, most: int) -> int:
+    """The back end's best slice: a CPU is fastest on one image task at a time, which stays in its cache."""
+    return 1 if jax.default_backend() == "cpu" and tasks.store is not None else most
+
+
+def _fits_on_device(store: np.ndarray) -> bool:
+    if jax.default_backend() == "cpu":  # Each CPU device would hold a copy in the same memory.
+        return store.nbytes * jax.local_device_count() <= 2**29
+    return store.nbytes <= jax.local_devices()[0].memory_stats()["bytes_limit"] / 6
+
+
+class Feed:
+    """Tasks `step·per_step` to `(step + 1)·per_step`, sampled on the device or streamed a window ahead."""
+
+    def __init__(self, tasks: Tasks, key: jax.Array, per_step: int, task_slice: int, placement: str) -> None:
+        self._tasks, self._per_step, self._key = tasks, per_step, jax.device_get(jax.random.key_data(key))
+        per_device = -(-per_step // jax.device_count())
+        slices = -(-per_device // (task_slice or tasks_at_once(tasks, per_device)))
+        self._layout = (slices, -(-per_device // slices))
+        self.slots = jax.device_count() * slices * self._layout[1]
+        """Tasks a step, padding included."""
+        store = tasks.store
+        self._streams = store is not None and (
+            placement == "stream" or (placement == "auto" and not _fits_on_device(store))
+        )
+        self.spec = jax.P(None, runtime.AXIS) if self._streams else jax.P()
+        """How `stage`'s result is divided over the devices."""
+        self.window = _WINDOW_STEPS
+        """Steps that one `stage` serves."""
+        if self._streams:
+            like = jax.eval_shape(lambda s: tasks.load(s, tasks.draw(jax.random.key(0))), store)
+            task_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(like))
+            local_bytes = task_bytes * self.slots // jax.process_count()
+            self.window = int(np.clip(_WINDOW_BYTES // local_bytes, 1, _WINDOW_STEPS))
+        self._draw_window = jax.jit(jax.vmap(self._draw, (None, 0, None)))
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[Any]] = {}
+        self._staged: dict[int, Any] = {}
+
+    def _draw(self, key: jax.Array, step: jax.Array, slots: jax.Array) -> Any:
+        # Padding repeats the last real task, so it cannot bring a NaN of its own.
+        numbers = jnp.uint32(step) * self._per_step + jnp.minimum(slots, self._per_step - 1).astype(
+            jnp.uint32
+        )
+        return jax.vmap(lambda n: self._tasks.draw(jax.random.fold_in(jax.random.wrap_key_data(key), n)))(
+            numbers
+        )
+
+    def _read(self, window: int) -> "Future[Any]":
+        per_device = self.slots // jax.device_count()
+        mine = np.repeat([d.process_index == jax.process_index() for d in jax.devices()], per_device)
+        steps = window * self.window + np.arange(self.window)
+        drawn = jax.device_get(self._draw_window(self._key, steps, np.flatnonzero(mine)))
+        return self._reader.submit(self._tasks.load, self._tasks.store, drawn)
+
+    def steps_left(self, step: int) -> int:
+        """How many steps from `step` on share its `stage`."""
+        return self.window - step % self.window
+
+    def stage(self, step: int) -> Any:
+        """The device arrays that `batch` needs for that step."""
+        window = step // self.window if self._streams else 0
+        if window not in self._staged:
+            if self._streams:
+                reading = self._ahead.get(window) or self._read(window)
+                self._ahead = {window + 1: self._read(window + 1)}
+                sharding = NamedSharding(runtime.mesh(), self.spec)
+                self._staged = {window: jax.make_array_from_process_local_data(sharding, reading.result())}
+            else:
+                self._staged = {window: runtime.replicate((self._key, self._tasks.store))}
+        return self._staged[window]
+
+    def batch(self, staged: Any, step: jax.Array) -> Batch:
+        """This device's tasks. Call it inside `shard_map`."""
+        per_device = self.slots // jax.device_count()
+        slots = jax.lax.axis_index(runtime.AXIS) * per_device + jnp.arange(per_device)
+        if self._streams:
+            tasks = jax.tree.map(lambda x: x[step % self.window], staged)
+        else:
+            key, store = staged
+            tasks = self._tasks.load(store, self._draw(key, step, slots))
+        batch = Batch(tasks, (slots < self._per_step) / self._per_step)
+        return jax.tree.map(lambda x: x.reshape(*self._layout, *x.shape[1:]), batch)
+
+    def compile(self, function: Callable[..., Any], donate: bool = False) -> Any:
+        """Jits `function(state, staged, *numbers)` over the mesh. It must return the same on every device."""
+
+        def on_mesh(state: Any, staged: Any, *numbers: Any) -> Any:
+            specs = (jax.P(), self.spec, *[jax.P()] * len(numbers))
+            sharded = jax.shard_map(
+                function, mesh=runtime.mesh(), in_specs=specs, out_specs=jax.P(), check_vma=False
+            )
+            return sharded(state, staged, *numbers)
+
+        return jax.jit(on_mesh, donate_argnums=0 if donate else ())

@@ -1,0 +1,116 @@
+"""Devices, processes, precision and the compilation cache: everything that depends on the machine."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from lapid_jax.errors import UserError
+from lapid_jax.files import cache_folder
+
+AXIS = "tasks"
+_CALL_SECONDS = 3.0
+
+
+def start(tasks: int = 1) -> None:
+    """Turns on the compilation cache and, if JAX has not started yet, gives each of `tasks` a CPU core.
+
+    With `LAPID_DISTRIBUTED=1` it first joins the other processes of the job.
+    """
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    if not chosen:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(cores, tasks))
+    if os.environ.get("LAPID_DISTRIBUTED") == "1" and not jax.distributed.is_initialized():
+        # JAX finds whatever is not given on Slurm, Open MPI and Cloud TPU.
+        count, index = (os.environ.get(name) for name in ("LAPID_PROCESSES", "LAPID_PROCESS"))
+        jax.distributed.initialize(
+            os.environ.get("LAPID_COORDINATOR"), int(count) if count else None, int(index) if index else None
+        )
+
+
+def mesh() -> Mesh:
+    """All devices of all processes, in a line."""
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def replicate(tree: Any) -> Any:
+    """Host arrays that every process has, placed on every device."""
+    everywhere = NamedSharding(mesh(), jax.P())
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(np.shape(x), everywhere, lambda _: np.asarray(x)), tree
+    )
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that prints and touches the run folder."""
+    return jax.process_index() == 0
+
+
+def from_leader(tree: Any) -> Any:
+    """The leader's value of a tree of arrays, which has the same shapes in every process."""
+    return tree if jax.process_count() == 1 else jax.device_get(multihost_utils.broadcast_one_to_all(tree))
+
+
+def json_from_leader(produce: Callable[[], Any]) -> Any:
+    """What `produce` gives on the leader, of any size."""
+    encoded = np.frombuffer(json.dumps(produce() if is_leader() else None).encode(), np.uint8)
+    size = int(from_leader(np.int32(len(encoded))))
+    return json.loads(from_leader(np.resize(encoded, size)).astype(np.uint8).tobytes())
+
+
+def largest(value: int) -> int:
+    """The largest of all processes' values."""
+    return (
+        value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+    )
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Makes every process fail if one does, where the others would wait for it."""
+    try:
+        yield
+    except (UserError, OSError):
+        largest(1)
+        raise
+    if largest(0):
+        raise UserError("another process of this job failed; see its message")
+
+
+def precision(name: str) -> Any:
+    """A context in which matrix products run at that precision."""
+    # XLA's CPU back end ignores "bfloat16", but follows an explicit algorithm.
+    on_cpu = {"bfloat16": "BF16_BF16_F32"} if jax.default_backend() == "cpu" else {}
+    return jax.default_matmul_precision(on_cpu.get(name, name))
+
+
+class Pace:
+    """Chooses how many steps go in one compiled call.
+
+    Each call pays for launching, and on CPU for faulting in its temporaries, so calls should be long;
+    but the progress bar and Ctrl-C wait for them. The results do not depend on the choice.
+    """
+
+    def __init__(self) -> None:
+        self._steps = 1
+
+    @contextlib.contextmanager
+    def call(self, at_most: int) -> Iterator[int]:
+        """Gives a number of steps, and times them."""
+        steps, started = min(self._steps, at_most), time.monotonic()
+        yield steps
+        self._steps = largest(
+            max(min(2 * steps, 4), int(steps * _CALL_SECONDS / (time.monotonic() - started)))
+        )
