@@ -11,6 +11,7 @@ from typing import Any
 import lapid_jax
 from lapid_jax.config import NAMED, load_config, preset_changes
 from lapid_jax.configs.presets import PRESETS
+from lapid_jax.configs.tables import TABLES
 from lapid_jax.errors import UserError
 
 _KEY_PREFIX = "--config."
@@ -57,6 +58,26 @@ def _prepare(args: argparse.Namespace) -> None:
         print(f"{name}: {len(split.names)} classes, {len(split.images)} images")
 
 
+def _predict(args: argparse.Namespace) -> None:
+    from lapid_jax.predict.command import predict
+
+    predict(args.inputs, args.support, args.weights, args.output, args.sheet)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from lapid_jax.report import report
+
+    print(report(args.runs, args.output))
+
+
+def _reproduce(args: argparse.Namespace) -> None:
+    from lapid_jax.reproduce import Options, reproduce
+
+    paths = dict(item.partition("=")[::2] for item in args.data)
+    options = Options(args.workdir, paths, args.seeds, args.preset, args.changes, args.only, args.quick)
+    reproduce(args.table, options, args.dry_run)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lapid", description=lapid_jax.__doc__)
     parser.add_argument("--version", action="version", version=lapid_jax.__version__)
@@ -73,10 +94,54 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
     evaluate = command(_evaluate, "score a trained run, with other settings or data if you like", keys=True)
     evaluate.add_argument("run", metavar="RUN", help="a run folder or an exported file")
-    for sub in (train, evaluate):
+    reproduce = command(_reproduce, "run every cell of a table of the LA-PID paper, then report", keys=True)
+    reproduce.add_argument("table", choices=TABLES)
+    reproduce.add_argument(
+        "--workdir", type=Path, default=Path("runs/paper"), metavar="DIR", help="default: %(default)s"
+    )
+    reproduce.add_argument(
+        "--data",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="repeatable; not needed after `lapid prepare`",
+    )
+    reproduce.add_argument("--seeds", type=int, default=1, metavar="N", help="runs of each cell")
+    reproduce.add_argument(
+        "--only", default="", metavar="TEXT", help="just the jobs whose name has this text"
+    )
+    reproduce.add_argument("--dry-run", action="store_true", help="list the commands")
+    reproduce.add_argument("--quick", action="store_true", help="run every job on tiny data")
+    for sub in (train, evaluate, reproduce):
         sub.add_argument(
             "--preset", action="append", default=[], metavar="NAME", help=f"repeatable: {', '.join(PRESETS)}"
         )
+
+    predict = command(_predict, "classify images from a few examples of each class")
+    predict.usage = "lapid predict [RUN] --support FOLDER [options] IMAGE_OR_FOLDER ..."
+    predict.add_argument(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="IMAGE_OR_FOLDER",
+        help="the first may be a run folder or an exported file",
+    )
+    predict.add_argument(
+        "--support", required=True, type=Path, metavar="FOLDER", help="a folder or archive of class folders"
+    )
+    predict.add_argument(
+        "--weights",
+        metavar="NAME_OR_FOLDER",
+        help="with no RUN: pretrained weights (default: facebook/dinov2-small)",
+    )
+    predict.add_argument("--output", type=Path, metavar="FILE.csv", help="write a CSV in place of the table")
+    predict.add_argument(
+        "--sheet", type=Path, metavar="FILE.png", help="draw the least certain images with their labels"
+    )
+
+    report = command(_report, "compare runs in tables and figures")
+    report.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="run folders, or folders of them")
+    report.add_argument("--output", type=Path, metavar="DIR", help="default: report, inside the first DIR")
 
     export = command(_export, "write a run's best model as one file")
     export.add_argument("run", metavar="RUN")
@@ -110,7 +175,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.propagate = False
     try:
         rest, changes = _split_keys(sys.argv[1:] if arguments is None else arguments)
-        args = _parser().parse_args(rest, argparse.Namespace(changes=changes))
+        parser = _parser()
+        args, extra = parser.parse_known_args(rest, argparse.Namespace(changes=changes))
+        # argparse stops collecting positionals at the first option, as in `predict RUN --support DIR IMAGE`.
+        if args.function is _predict and not any(item.startswith("-") for item in extra):
+            args.inputs += map(Path, extra)
+        elif extra:
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
         if changes and not args.takes_keys:
             raise UserError("this command takes no --config.KEY")
         args.function(args)

@@ -15,7 +15,7 @@ from lapid_jax.errors import UserError, choose, unknown
 NAMED = {
     path.stem: path
     for path in Path(defaults.__file__).parent.glob("*.py")
-    if path.stem not in ("__init__", "defaults", "presets")
+    if path.stem not in ("__init__", "defaults", "presets", "tables")
 }
 
 _CHOICES = {

@@ -81,8 +81,10 @@ def scale_by_pid(
         previous = optax.tree.cast_like(updates, state.previous)
         if not accumulate:
             return control, PidState(count, None, None, previous)
-        sums = optax.tree.cast_like((optax.tree.add(integral, updates), derivative), (past, past_derivative))
-        return control, PidState(count, *sums, previous)
+        momentum, derivative = optax.tree.cast_like(
+            (optax.tree.add(integral, updates), derivative), (past, past_derivative)
+        )
+        return control, PidState(count, momentum, derivative, previous)
 
     return optax.GradientTransformation(init, update)
 

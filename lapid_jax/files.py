@@ -1,6 +1,8 @@
 """Where the cache is, and how a file is written without ever being seen half done."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -11,15 +13,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("LAPID_CACHE") or platformdirs.user_cache_dir("lapid_jax")).absolute()
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Replaces `path` in one step, so that a crash or a full disk leaves the old file or the new one."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft that becomes `path` in one step, so that a crash or a full disk leaves the old file or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield draft
+        flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    """Waits until a file is on the disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replaces `path` with that content."""
+    with replacing(path) as draft:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -1,27 +1,27 @@
 """A run folder's plain files: its config, its log and its results."""
 
 import contextlib
+import hashlib
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax.config import flatten, override
 from lapid_jax.errors import UserError
-from lapid_jax.files import write_whole
+from lapid_jax.files import flush, replacing, write_whole
 
 FORMAT_VERSION = 1
-CONFIG, METRICS, RESULTS, CHECKPOINTS, EVALUATIONS = (
-    "config.json",
-    "metrics.jsonl",
-    "results.json",
-    "checkpoints",
-    "evaluations",
-)
+CONFIG = "config.json"
+METRICS = "metrics.jsonl"
+RESULTS = "results.json"
+INSPECTION = "inspection.npz"
+CHECKPOINTS = "checkpoints"
+EVALUATIONS = "evaluations"
 
 MACHINE_KEYS = frozenset(
     {
@@ -81,6 +81,17 @@ def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     }
 
 
+def results_path(folder: Path, trained: ConfigDict, config: ConfigDict) -> Path:
+    """`results.json` for the run's own settings. Any other evaluation has a file of its own."""
+    changed = {key: new for key, (_, new) in differences(trained, config).items()}
+    if config.data.path != trained.data.path:
+        changed["data.path"] = config.data.path
+    if not changed:
+        return folder / RESULTS
+    digest = hashlib.sha256(ascii(sorted(changed.items())).encode()).hexdigest()[:8]
+    return folder / EVALUATIONS / f"{'-'.join(sorted(changed)[:3])}-{digest}.json"
+
+
 def check_compatible(folder: Path, config: ConfigDict) -> None:
     """Refuses to train `config` in a folder that holds anything else."""
     if not (folder / CONFIG).exists():
@@ -119,9 +130,14 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def write_inspection(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Saves the arrays that figures are drawn from."""
+    with replacing(folder / INSPECTION) as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
 def append_durably(path: Path, content: bytes) -> None:
     """Appends, and waits for the disk: a checkpoint must never be ahead of the log."""
     with path.open("ab") as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    flush(path)

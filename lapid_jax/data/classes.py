@@ -5,13 +5,14 @@ import functools
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
 from lapid_jax.data import formats
 from lapid_jax.data.formats import SPLIT_NAMES, Group
-from lapid_jax.data.images import Picture
-from lapid_jax.data.tree import Parts, Tree
+from lapid_jax.data.images import Picture, is_image
+from lapid_jax.data.tree import Parts, Tree, walk
 from lapid_jax.errors import UserError, some
 
 SPLITS = ("train", "val", "test")
@@ -64,6 +65,24 @@ def _numbered(name: str, groups: list[Group], root: Path) -> Splits:
                 f"{root} holds {len(splits[split])} {split} classes, and {name} has {len(labels)}"
             )
     return splits
+
+
+def image_files(path: Path) -> Iterator[Path]:
+    """That file, or the images anywhere under that folder, one at a time."""
+    if not path.is_dir():
+        yield path
+        return
+    found = ignored = 0
+    for _, file, is_folder in walk(path):
+        if not is_folder and is_image(file):
+            found += 1
+            yield file
+        elif not is_folder:
+            ignored, example = ignored + 1, file
+    if not found:
+        raise UserError(f"{path} holds no images")
+    if ignored:
+        log.warning("ignored %d file(s) that are not images, such as %s", ignored, example)
 
 
 def own_classes(tree: Tree, scratch: Path) -> tuple[Classes, dict[str, set[str]]]:

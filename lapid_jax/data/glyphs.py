@@ -48,7 +48,7 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
     outlines = np.zeros((len(fonts), len(codes), (_CANVAS // 3) ** 2), np.float32)
     for character in map(chr, codes):
         # Accented and styled forms are other letters again; modifiers are small copies of them.
-        if unicodedata.category(character) not in ("Lu", "Ll", "Lo", "Nd", "Sm", "Sc"):
+        if unicodedata.category(character) not in ("Lu", "Ll", "Lo", "Nd", "Sc"):
             continue
         if unicodedata.decomposition(character) or " WITH " in unicodedata.name(character, " WITH "):
             continue

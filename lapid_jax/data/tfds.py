@@ -5,9 +5,8 @@ import json
 import shutil
 import struct
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -27,8 +26,8 @@ DOWNLOADS = {
 """Addresses for which tensorflow-datasets carries checksums."""
 
 
-def download(urls: tuple[str, ...], checksums: Mapping[str, Any] | None = None) -> Path:
-    """A folder holding those files, each whole and checked. `checksums` adds `UrlInfo`s by address."""
+def download(urls: tuple[str, ...]) -> Path:
+    """A folder holding those files, each whole and checked."""
     from tensorflow_datasets.core.download import download_manager  # Takes a second to import.
 
     names = [url.partition("?")[0].rpartition("/")[2] for url in urls]
@@ -42,7 +41,7 @@ def download(urls: tuple[str, ...], checksums: Mapping[str, Any] | None = None) 
                 continue
             with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as partial:
                 manager = download_manager.DownloadManager(
-                    download_dir=partial, url_infos=dict(checksums or {}), force_checksums_validation=True
+                    download_dir=partial, force_checksums_validation=True
                 )
                 try:
                     Path(manager.download(url)).replace(folder / name)

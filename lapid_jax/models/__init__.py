@@ -7,6 +7,7 @@ from lapid_jax.models.backbones import Backbone, Conv4, ResNet, ResNet12
 from lapid_jax.models.convolution import patches
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
 from lapid_jax.models.pooling import max_pool
+from lapid_jax.models.transformer import Dinov2
 
 BACKBONES: dict[str, Callable[..., Backbone]] = {
     "conv4": Conv4,
@@ -14,6 +15,7 @@ BACKBONES: dict[str, Callable[..., Backbone]] = {
     "resnet18": ResNet,
     "resnet34": functools.partial(ResNet, depths=(3, 4, 6, 3)),
     "resnet50": functools.partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
+    "dinov2_small": Dinov2,
 }
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Conv",
     "Conv4",
     "ConvNorm",
+    "Dinov2",
     "Norm",
     "ResNet",
     "ResNet12",

@@ -16,7 +16,10 @@ class Backbone(nn.Module):
     """A module applied to `prepare(images)`, which a task computes once for all of its inner steps."""
 
     convolution: str = "auto"
+    filters: int = 64
     smallest_image: ClassVar[int] = 1
+    bytes_per_pixel: ClassVar[int] = 6000
+    """Roughly the memory that one gradient takes, for refusing a support set that cannot fit."""
 
     @nn.nowrap
     def prepare(self, images: jax.Array) -> Any:
@@ -29,6 +32,7 @@ class Conv4(Backbone):
 
     filters: int = 48
     smallest_image = 16
+    bytes_per_pixel = 600
 
     @nn.compact
     def __call__(self, x: Any) -> jax.Array:
@@ -54,7 +58,6 @@ class _Block12(nn.Module):
 class ResNet12(Backbone):
     """Four residual blocks of three convolutions, pooled after the first three, then averaged."""
 
-    filters: int = 64
     smallest_image = 8
 
     @nn.compact
@@ -89,7 +92,7 @@ class _Residual(nn.Module):
 class ResNet(Backbone):
     """The ImageNet ResNets of He et al. (2016). The defaults give ResNet-18."""
 
-    filters: int = 64
+    bytes_per_pixel = 2000
     depths: Sequence[int] = (2, 2, 2, 2)
     bottleneck: bool = False
 

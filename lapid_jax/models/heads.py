@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 Arrays = dict[str, jax.Array]
 
@@ -39,6 +40,12 @@ def _class_means(features: jax.Array, one_hot: jax.Array) -> tuple[jax.Array, ja
 def unit(x: jax.Array, axis: int) -> jax.Array:
     """`x` scaled to length 1 along an axis, with finite derivatives at zero."""
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis, keepdims=True) + 1e-8)
+
+
+def balanced_loss(logits: jax.Array, one_hot: jax.Array) -> jax.Array:
+    """Cross-entropy in which each class weighs the same, however many examples it has."""
+    shares = one_hot @ (1 / jnp.maximum(one_hot.sum(0), 1))
+    return jnp.average(optax.softmax_cross_entropy(logits, one_hot), weights=shares)
 
 
 def _start_prototype(learned: Arrays, features: jax.Array, one_hot: jax.Array) -> Arrays:

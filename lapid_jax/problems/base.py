@@ -44,6 +44,8 @@ class Problem(NamedTuple):
     """`score(one_step_of_outputs, task)`: the metric."""
     references: Mapping[str, Callable[[Any], jax.Array]] = {}
     """Scores of methods that learn nothing, on the same tasks."""
+    inspect: Callable[[Weights], dict[str, np.ndarray]] = lambda weights: {}
+    """Arrays for the report's figures, saved in the run folder. It runs outside `jit`."""
     protocol: Mapping[str, Any] = {}
     """What a reader of the score needs to know."""
     classes: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from ml_collections import ConfigDict
 
@@ -18,6 +19,9 @@ from lapid_jax.models.heads import init_linear
 from lapid_jax.problems.adaptation import blend_step_losses
 from lapid_jax.problems.base import Outcome, Problem, Tasks, Weights
 from lapid_jax.problems.classifier import Classifier
+
+_INSPECTED_TASKS = 4
+_INSPECTED_QUERIES = 200
 
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -42,6 +46,33 @@ def _varied(config: ConfigDict, task: Episode) -> Episode:
             images = episodes.rotate(images, task.turns[labels])
         halves.append(episodes.augment(key, images) if config.data.augment else images)
     return task._replace(support=halves[0], query=halves[1])
+
+
+def _inspect(
+    classifier: Classifier, split: Split, ways: int, shots: int, weights: Weights
+) -> dict[str, np.ndarray]:
+    """One task's adapted query features, and the gains of several tasks if the rule generates them."""
+    queries = min(_INSPECTED_QUERIES // ways + 1, int(split.counts.min()) - shots)
+
+    @jax.jit
+    def look(weights: Weights, task: Episode) -> dict[str, Any]:
+        fitted, gains = classifier.fit(
+            weights,
+            task.support,
+            task.support_labels,
+            ways,
+            lambda _, step: getattr(step.state, "gains", None),
+        )
+        return {"features": classifier.features(fitted, classifier.prepare(task.query)), "gains": gains}
+
+    draw = jax.jit(lambda seed: episodes.draw_episode(jax.random.key(seed), split, ways, shots, queries))
+    tasks = (episodes.load(split.images, jax.device_get(draw(seed))) for seed in range(_INSPECTED_TASKS))
+    first = jax.device_get(look(weights, next(tasks)))
+    arrays = {"features": first["features"], "labels": np.repeat(np.arange(ways), queries)}
+    if first["gains"] is not None and len(first["gains"]):
+        arrays["gains"] = np.stack([first["gains"], *(look(weights, task)["gains"] for task in tasks)])
+        arrays["layers"] = np.array(classifier.adapted_names(weights))
+    return arrays
 
 
 def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
@@ -94,6 +125,7 @@ def classification(
         outputs=outputs,
         score=lambda logits, task: _accuracy(logits, task.query_labels),
         references={"pixel_nearest_neighbour": _nearest_pixels},
+        inspect=functools.partial(_inspect, classifier, scored, ways, shots),
         protocol={
             "data": config.data.name,
             "ways": ways,
@@ -101,6 +133,7 @@ def classification(
             "queries": queries,
             "classes": len(scored.names),
             "images": int(scored.counts.sum()),
+            "digest": scored.digest,
             "seen_classes_left_out": len(whole.names) - len(scored.names),
             "distinct_classes": not released,
             "normalisation": config.model.norm,

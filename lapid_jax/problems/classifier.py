@@ -15,7 +15,7 @@ from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError, choose
 from lapid_jax.inner_loop import InnerStep
 from lapid_jax.models import BACKBONES, Backbone
-from lapid_jax.models.heads import HEADS, Head
+from lapid_jax.models.heads import HEADS, Head, balanced_loss
 from lapid_jax.problems.adaptation import Adaptation, Params
 from lapid_jax.problems.base import Weights
 
@@ -102,8 +102,12 @@ class Classifier:
         features, measured = self.backbone.apply({"params": backbone}, prepared, mutable="stats")
         return features, measured.get("stats", {})
 
+    def adapted_names(self, weights: Weights) -> list[str]:
+        """The rule's layers, in its order."""
+        return sorted(filter(self.adaptation.adapts, _flat(weights["backbone"], {"kernel": 0, "bias": 0})))
+
     def _adapts_backbone(self, weights: Weights) -> bool:
-        return self.adaptation.steps > 0 and any(map(self.adaptation.adapts, _flat(weights["backbone"], {})))
+        return self.adaptation.steps > 0 and self.adapted_names(weights)[0].startswith("backbone/")
 
     def fit(
         self,
@@ -122,13 +126,9 @@ class Classifier:
             moved = self._adapts_backbone(weights)
             return self.encode(_nested(params)["backbone"], support, stored) if moved else initial
 
-        # Each class weighs the same, however many examples it has.
-        shares = one_hot @ (1 / jnp.maximum(one_hot.sum(0), 1))
-
         def loss(params: Params) -> tuple[jax.Array, Any]:
             features, stats = encode(params)
-            losses = optax.softmax_cross_entropy(self.logits(weights, params, features), one_hot)
-            return jnp.average(losses, weights=shares), stats
+            return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
         start = _flat(weights["backbone"], self.head.start(weights["head"], initial[0], one_hot))
         params, probed = self.adaptation.run(

@@ -1,6 +1,5 @@
 """The score of a trained run."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Mapping
@@ -84,6 +83,11 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
         "trained_steps": trained.record["step"],
         "chosen": trained.record["best"][: len(models)],
         "train_seconds": trained.record["elapsed_seconds"],
+        "peak_memory_mb": trained.record["peak_memory_mb"],
+        "parameters": sum(
+            leaf.size
+            for leaf in jax.tree.leaves([p for n, p in models[0].items() if n not in ("stats", "classes")])
+        ),
         "hardware": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "config": run_folder.stored_form(config),
     }
@@ -98,17 +102,6 @@ def evaluation_config(trained: ConfigDict, changes: Mapping[str, Any]) -> Config
         if key in _SETTLED or key.startswith("train."):
             raise UserError(f"{key} is settled by training, and cannot change in an evaluation")
     return config
-
-
-def results_path(folder: Path, trained: ConfigDict, config: ConfigDict) -> Path:
-    """`results.json` for the run's own settings. Any other evaluation has a file of its own."""
-    changed = {key: new for key, (_, new) in run_folder.differences(trained, config).items()}
-    if config.data.path != trained.data.path:
-        changed["data.path"] = config.data.path
-    if not changed:
-        return folder / run_folder.RESULTS
-    digest = hashlib.sha256(ascii(sorted(changed.items())).encode()).hexdigest()[:8]
-    return folder / run_folder.EVALUATIONS / f"{'-'.join(sorted(changed)[:3])}-{digest}.json"
 
 
 def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -130,7 +123,7 @@ def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[
         results = score_run(config, trained, like)
     if runtime.is_leader() and Path(run).is_dir() and trained.record["step"] == config.train.steps:
         try:
-            run_folder.write_json(results_path(Path(run), trained.config, config), results)
+            run_folder.write_json(run_folder.results_path(Path(run), trained.config, config), results)
         except OSError as error:
             log.warning("the result was not saved: %s", error)
     return results

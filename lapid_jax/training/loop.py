@@ -103,6 +103,7 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
             _run(config, folder, problem, outer, progress)
         results = score_run(config, Trained(config, *progress.checkpoint()), progress.best[0])
         if runtime.is_leader():
+            run_folder.write_inspection(folder, problem.inspect(progress.best[0]))
             run_folder.write_json(folder / run_folder.RESULTS, results)
         return results
 
@@ -188,6 +189,7 @@ def _run(config: ConfigDict, folder: Path, problem: Problem, outer: Outer, progr
                 )
                 line[f"val_{problem.metric}"] = score if math.isfinite(score) else None
             record["elapsed_seconds"] = round(time.monotonic() - clock_zero, 3)
+            record["peak_memory_mb"] = max(record.get("peak_memory_mb", 0), runtime.peak_memory_mb())
             logs = last or any(step % n == 0 for n in periods[:2])
             if logs:
                 progress.state = progress.state._replace(

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -87,6 +89,17 @@ def together() -> Iterator[None]:
         raise
     if largest(0):
         raise UserError("another process of this job failed; see its message")
+
+
+def peak_memory_mb() -> int:
+    """The most that one accelerator has held, or on CPU this whole process."""
+    if statistics := jax.local_devices()[0].memory_stats():
+        return statistics["peak_bytes_in_use"] // 10**6
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        * (1 if sys.platform == "darwin" else 1024)
+        // 10**6
+    )
 
 
 def precision(name: str) -> Any:

@@ -55,7 +55,8 @@ class Scorer:
     def __call__(self, models: Sequence[Weights], episodes: int) -> np.ndarray:
         """A row for each episode: the score at each step, then the references. Several models vote."""
         stacked = runtime.replicate(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
-        total, done, rows = math.ceil(episodes / self._per_step), 0, []
+        total, done = math.ceil(episodes / self._per_step), 0
+        rows: list[np.ndarray] = []
         quiet = None if runtime.is_leader() else True
         with tqdm(total=episodes, desc=self._split, unit="episode", leave=False, disable=quiet) as bar:
             while done < total:

@@ -1,0 +1,79 @@
+"""DINOv2's small vision transformer (Oquab et al., 2023), for its pretrained weights."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lapid_jax.models.backbones import Backbone
+
+_PATCH = 14
+_TRAINED_GRID = 37
+_HEAD_WIDTH = 64
+
+
+def _bicubic(source: int, target: int) -> np.ndarray:
+    """The matrix of PyTorch's bicubic resize, which these weights expect. JAX's has another kernel."""
+    centres = (np.arange(target) + 0.5) * source / target - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d = np.abs(centres[:, None] - taps)
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    return np.einsum("tk,tks->ts", weights, np.eye(source)[taps.clip(0, source - 1).astype(int)])
+
+
+class _Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, tokens, width = x.shape
+
+        def dense(name: str, features: int, values: jax.Array) -> jax.Array:
+            return nn.Dense(features, name=name)(values.reshape(batch * tokens, -1)).reshape(
+                batch, tokens, -1
+            )
+
+        y = nn.LayerNorm(name="norm1")(x)
+        query, key, value = (
+            dense(name, width, y).reshape(batch, tokens, -1, _HEAD_WIDTH).transpose(0, 2, 1, 3)
+            for name in ("query", "key", "value")
+        )
+        attention = nn.softmax(jnp.einsum("nhqd,nhkd->nhqk", query / math.sqrt(_HEAD_WIDTH), key))
+        y = dense("output", width, (attention @ value).transpose(0, 2, 1, 3))
+        x += y * self.param("scale1", nn.initializers.ones, (width,))
+        y = dense("fc1", 4 * width, nn.LayerNorm(name="norm2")(x))
+        y = dense("fc2", width, y * (0.5 + 0.5 * jax.lax.erf(y / math.sqrt(2))))
+        return x + y * self.param("scale2", nn.initializers.ones, (width,))
+
+
+class Dinov2(Backbone):
+    """ViT-S/14. The feature is the class token. It has no batch statistics."""
+
+    filters: int = 384
+    depth: int = 12
+    smallest_image = _PATCH
+    bytes_per_pixel = 3000
+
+    @nn.nowrap
+    def prepare(self, images: jax.Array) -> Any:
+        batch, size, _, channels = images.shape
+        grid = size // _PATCH
+        cells = images[:, : grid * _PATCH, : grid * _PATCH].reshape(
+            batch, grid, _PATCH, grid, _PATCH, channels
+        )
+        return cells.transpose(0, 1, 3, 2, 4, 5).reshape(batch, grid * grid, -1)
+
+    @nn.compact
+    def __call__(self, x: Any) -> jax.Array:
+        small, width = nn.initializers.normal(0.02), self.filters
+        grid = self.param("positions", small, (_TRAINED_GRID, _TRAINED_GRID, width))
+        resize = _bicubic(_TRAINED_GRID, math.isqrt(x.shape[1]))
+        x = nn.Dense(width, name="embed")(x) + jnp.einsum("ah,bw,hwc->abc", resize, resize, grid).reshape(
+            -1, width
+        )
+        token = self.param("class_token", small, (width,))
+        x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, width)), x], axis=1)
+        for index in range(self.depth):
+            x = _Block(name=f"block{index + 1}")(x)
+        return nn.LayerNorm(name="norm")(x[:, 0])

@@ -1,0 +1,132 @@
+"""`lapid predict`: a table or a CSV, and a contact sheet."""
+
+import contextlib
+import csv
+import heapq
+import logging
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+from tqdm import tqdm
+
+from lapid_jax import run_folder, text
+from lapid_jax.data.images import ImageShape, read_image
+from lapid_jax.errors import UserError, some
+from lapid_jax.files import replacing
+from lapid_jax.models.pretrained import WEIGHTS_FILE
+from lapid_jax.predict.predictor import Prediction, learn
+
+SHEET_IMAGES = 96
+
+log = logging.getLogger(__name__)
+
+
+def _is_run(path: Path) -> bool:
+    return path.suffix == ".safetensors" or any(
+        (path / n).exists() for n in (run_folder.CHECKPOINTS, run_folder.METRICS)
+    )
+
+
+@contextlib.contextmanager
+def _csv_writer(path: Path) -> Iterator[Callable[[Prediction], object]]:
+    with (
+        replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", "probability"])
+
+        def write(prediction: Prediction) -> None:
+            name = str(prediction.path)
+            # "./" disarms a path and leaves it a path.
+            name = name if text.spreadsheet(name) == name else f"./{name}"
+            writer.writerow([name, text.spreadsheet(prediction.label), f"{prediction.probability:.4f}"])
+
+        yield write
+
+
+@contextlib.contextmanager
+def _table_writer(classes: Sequence[str]) -> Iterator[Callable[[Prediction], object]]:
+    width = max(len(text.printable(name)) for name in ["label", *classes])
+    print(f"{'label':{width}}  probability  path")
+    yield lambda p: print(
+        f"{text.printable(p.label):{width}}  {p.probability:11.3f}  {text.printable(str(p.path))}"
+    )
+
+
+def _check_sheet(path: Path) -> None:
+    from lapid_jax.report.drawing import SIGNATURE
+
+    if path.suffix.lower() != ".png":
+        raise UserError(f"--sheet needs a name that ends in .png, got {path}")
+    if path.exists():
+        # `--sheet photos/*.png` must not replace the first photo.
+        with Image.open(path) as existing:
+            if not SIGNATURE.items() <= existing.info.items():
+                raise UserError(f"{path} exists and is not a contact sheet")
+
+
+def _draw_sheet(path: Path, predictions: list[Prediction], total: int) -> None:
+    from lapid_jax.report.drawing import panels
+
+    with panels(path, len(predictions), 8, (1.6, 2.0)) as axes:
+        if total > len(predictions):
+            axes[0].figure.suptitle(f"The {len(predictions)} least certain of {total} images")
+        for axis, (file, label, probability) in zip(
+            axes, sorted(predictions, key=lambda p: (p.label, -p.probability)), strict=True
+        ):
+            assert file is not None
+            axis.imshow(read_image(file, ImageShape(160, 3)))
+            axis.set(
+                title=f"{textwrap.fill(text.printable(label), 18, max_lines=2)} {probability:.0%}",
+                xticks=[],
+                yticks=[],
+            )
+            axis.set_xlabel(text.printable(file.name)[-26:], fontsize=6)
+
+
+def predict(
+    inputs: Sequence[Path], support: Path, weights: str | None, output: Path | None, sheet: Path | None
+) -> None:
+    """Classifies `inputs`, the first of which may be the model. Unreadable images are named, and fail it at the end."""
+    if missing := [path for path in inputs if not path.exists()]:
+        raise UserError(f"{some(missing)} does not exist")
+    run, images = (inputs[0], inputs[1:]) if _is_run(inputs[0]) else (None, inputs)
+    if run is None and weights is None and (inputs[0] / WEIGHTS_FILE).exists():
+        weights, images = str(inputs[0]), inputs[1:]
+    if not images:
+        raise UserError("name at least one image or folder to classify")
+    if output and output.suffix.lower() != ".csv":
+        raise UserError(f"--output needs a name that ends in .csv, got {output}")
+    if sheet:
+        _check_sheet(sheet)
+    predictor = learn(support, run, weights=weights)
+    doubtful: list[tuple[float, int, Prediction]] = []
+    count = faults = 0
+
+    def note_fault(message: str) -> None:
+        nonlocal faults
+        faults += 1
+        log.error("cannot read %s", text.printable(message))
+
+    with _csv_writer(output) if output else _table_writer(predictor.classes) as write:
+        predictions = tqdm(
+            predictor.classify(images, note_fault),
+            unit="image",
+            leave=False,
+            disable=None if output else True,
+        )
+        for count, prediction in enumerate(predictions, 1):
+            write(prediction)
+            keep = heapq.heappush if len(doubtful) < SHEET_IMAGES else heapq.heappushpop
+            keep(doubtful, (-prediction.probability, count, prediction))
+    if output:
+        log.info("wrote %d predictions to %s", count, output)
+    if sheet and doubtful:
+        _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count)
+    if faults:
+        raise UserError(
+            f"{faults} image(s) could not be read, and are named above; the other {count} were classified"
+        )

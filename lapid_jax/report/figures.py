@@ -1,0 +1,131 @@
+"""The paper's figures, drawn for any runs."""
+
+import collections
+import textwrap
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from lapid_jax import run_folder
+from lapid_jax.report.drawing import panels
+from lapid_jax.report.rows import Row, task_name
+from lapid_jax.report.summary import protocol_label
+from lapid_jax.text import printable
+
+
+def _label(row: Row) -> str:
+    steps = row.results[0].settings["rule.steps"]
+    notes = [f"{steps} steps"] * (steps != row.results[0].trained["rule.steps"]) + [row.details] * bool(
+        row.details
+    )
+    return textwrap.fill(printable(row.method + (f" ({', '.join(notes)})" if notes else "")), 40)
+
+
+def _title(row: Row) -> str:
+    protocol = textwrap.fill(printable(protocol_label(row.first["protocol"])), 55)
+    return f"{task_name(row.cell)}, {row.cell.model}\n{protocol}"
+
+
+def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], None]) -> None:
+    """A panel for each task, backbone and protocol: only those scores can be compared."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[_title(row)].append(row)
+    with panels(path, len(groups), 2 if len(groups) <= 4 else 4, (5.5, 3.6)) as axes:
+        for axis, (title, group) in zip(axes, sorted(groups.items()), strict=True):
+            axis.set_title(title)
+            draw(axis, group)
+
+
+def _bars(axis: Any, rows: list[Row]) -> None:
+    scores, intervals = ([100 * row.values(key).mean() for row in rows] for key in ("accuracy", "ci95"))
+    bars = axis.barh(
+        range(len(rows)), scores, 0.6, xerr=intervals, color="#9ecae1", tick_label=list(map(_label, rows))
+    )
+    axis.bar_label(bars, fmt="%.1f", label_type="center")
+    if published := [(100 * row.published, index) for index, row in enumerate(rows) if row.published]:
+        axis.plot(*zip(*published, strict=True), "D", color="C3", label="published")
+        axis.legend(loc="lower right")
+    axis.set(xlim=(0, 100), ylim=(len(rows), -1), xlabel="accuracy (%)")
+
+
+def _curves(axis: Any, rows: list[Row]) -> None:
+    for index, row in enumerate(rows):
+        logs = [run_folder.read_metrics(result.folder) for result in row.results]
+        for key, style in (
+            ("accuracy", {"alpha": 0.35}),
+            ("val_accuracy", {"marker": "o", "label": _label(row)}),
+        ):
+            by_step = collections.defaultdict(list)
+            for line in (line for log in logs for line in log if line.get(key) is not None):
+                by_step[line["step"]].append(100 * line[key])
+            steps = sorted(by_step)
+            axis.plot(
+                steps, [np.mean(by_step[step]) for step in steps], color=f"C{index}", markersize=3, **style
+            )
+    axis.set(xlabel="outer step", ylabel="accuracy (%): validation; training, pale")
+    axis.legend()
+
+
+def _inner_steps(axis: Any, rows: list[Row]) -> None:
+    for row in rows:
+        axis.plot(100 * row.values("per_step").mean(0), marker="o", markersize=3, label=_label(row))
+    if max(len(row.first["per_step"]) for row in rows) > 20:
+        axis.set_xscale("symlog", linthresh=5)
+        axis.set_xticks(
+            [0, 1, 2, 3, 4, 5, 10, 20, 50, 100], ["0", "1", "2", "3", "4", "5", "10", "20", "50", "100"]
+        )
+    else:
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axis.set(xlabel="inner step", ylabel="accuracy (%)")
+    axis.legend()
+
+
+def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
+    from sklearn.manifold import TSNE  # Slow to import, and only this needs it.
+
+    with panels(path, len(runs), 4, (4, 4)) as axes:
+        for axis, (row, arrays) in zip(axes, runs, strict=True):
+            features = arrays["features"]
+            points = TSNE(perplexity=min(30, len(features) / 4), init="random", random_state=0).fit_transform(
+                features
+            )
+            axis.scatter(
+                *points.T, c=arrays["labels"], cmap="tab10" if row.cell.ways <= 10 else "tab20", s=12
+            )
+            axis.set(title=f"{_label(row)}: one task's adapted queries\n{_title(row)}", xticks=[], yticks=[])
+
+
+def _gains(path: Path, row: Row, arrays: Any) -> None:
+    gains, layers = arrays["gains"].mean(0), [name.removeprefix("backbone/") for name in arrays["layers"]]
+    with panels(path, 3, 3, (3.8, 1.6 + 0.2 * len(layers))) as axes:
+        axes[0].figure.suptitle(f"{_label(row)}: mean gains over {len(arrays['gains'])} tasks; {_title(row)}")
+        for term, axis in enumerate(axes):
+            image = axis.imshow(gains[:, term].T, aspect="auto", vmin=0, vmax=gains[:, term].max() or 1)
+            axis.set(title=f"K_{'PID'[term]}", xlabel="inner step")
+            axis.set_yticks(range(len(layers)), layers if term == 0 else [""] * len(layers))
+            axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axis.figure.colorbar(image)
+
+
+def draw_figures(rows: Sequence[Row], output: Path) -> None:
+    """Writes every figure that these runs have the data for."""
+    _by_task(output / "accuracy.png", rows, _bars)
+    _by_task(output / "inner_steps.png", rows, _inner_steps)
+    # Curves and inspections belong to a training, not to each evaluation of it.
+    own: dict[Path, Row] = {}
+    for row in rows:
+        own.setdefault(row.results[0].folder, row)
+    _by_task(output / "training.png", list(own.values()), _curves)
+    inspected = [
+        (row, dict(np.load(f / run_folder.INSPECTION)))
+        for f, row in own.items()
+        if (f / run_folder.INSPECTION).exists()
+    ]
+    if usable := [(row, arrays) for row, arrays in inspected if np.isfinite(arrays["features"]).all()]:
+        _tsne(output / "tsne.png", usable)
+    for number, (row, arrays) in enumerate((pair for pair in inspected if "gains" in pair[1]), 1):
+        _gains(output / f"gains-{number}.png", row, arrays)

@@ -1,0 +1,87 @@
+"""The comparison table, as Markdown, LaTeX and CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from lapid_jax import text
+from lapid_jax.configs.tables import PUBLISHED, QUOTED_ONLY
+from lapid_jax.report.rows import METHOD_NAMES, Row, task_name
+from lapid_jax.report.summary import format_score, protocol_label
+
+Lines = list[dict[str, str]]
+NOTE = (
+    "Accuracy is in percent: the mean over seeds, ± the mean 95% interval over episodes. The published figure is "
+    "the one printed in the LA-PID paper, whatever settings and protocol the row used."
+)
+
+
+def _line(row: Row) -> dict[str, str]:
+    metric = row.first["metric"]
+    scores = row.values(metric)
+    return {
+        "Task": task_name(row.cell),
+        "Backbone": row.cell.model,
+        "Method": row.method,
+        "Inner steps": str(row.results[0].settings["rule.steps"]),
+        "Score": format_score(metric, scores.mean()),
+        "±95%": format_score(metric, row.values("ci95").mean()),
+        "Published": format_score(metric, row.published) if row.published else "",
+        "Seeds": str(len(scores)),
+        "SD over seeds": format_score(metric, scores.std(ddof=1)) if len(scores) > 1 else "",
+        "Protocol": protocol_label(row.first["protocol"]),
+        "Parameters": str(row.first["parameters"]),
+        "Peak MB": str(row.values("peak_memory_mb").max()),
+        "Settings": row.details,
+    }
+
+
+def table_lines(rows: Sequence[Row]) -> Lines:
+    """A line a row, and one for each figure that the paper only quotes for the same tasks."""
+    lines = [_line(row) for row in rows]
+    for cell in dict.fromkeys(row.cell._replace(method=QUOTED_ONLY) for row in rows if row.published):
+        if cell in PUBLISHED:
+            quoted = {"Task": task_name(cell), "Backbone": cell.model, "Method": METHOD_NAMES[cell.method]}
+            lines.append(dict.fromkeys(lines[0], "") | quoted | {"Published": f"{PUBLISHED[cell]:.2f}"})
+    return sorted(lines, key=lambda line: (line["Task"], line["Backbone"]))
+
+
+def _cells(lines: Lines) -> list[list[str]]:
+    """The header and the lines, less columns that are empty throughout."""
+    columns = [column for column in lines[0] if any(line[column] for line in lines)]
+    return [columns, *([line[column] for column in columns] for line in lines)]
+
+
+def as_markdown(lines: Lines) -> str:
+    """Padded, so that it also reads well in a terminal."""
+    cells = [list(map(text.markdown, line)) for line in _cells(lines)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    body = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+    return f"{body}\n\n{NOTE}\n"
+
+
+def as_latex(lines: Lines) -> str:
+    """A `tabular` that needs no package."""
+    header, *body = (" & ".join(map(text.latex, line)) + r" \\" for line in _cells(lines))
+    columns = "l" * len(_cells(lines)[0])
+    parts = [
+        f"% {NOTE}",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *body,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    return "\n".join(parts) + "\n"
+
+
+def as_csv(lines: Lines) -> str:
+    """Every column, whether or not it is empty."""
+    output = io.StringIO()
+    writer = csv.DictWriter(output, list(lines[0]))
+    writer.writeheader()
+    writer.writerows({column: text.spreadsheet(value) for column, value in line.items()} for line in lines)
+    return output.getvalue()

@@ -1,0 +1,160 @@
+"""Runs the cells of one of the paper's tables, each in a process of its own, and reports them."""
+
+import logging
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lapid_jax import run_folder
+from lapid_jax.config import load_config, override, preset_changes
+from lapid_jax.configs.tables import QUOTED_ONLY, TABLES, Cell
+from lapid_jax.errors import UserError, some, unknown
+from lapid_jax.report import report
+
+_QUICK = {
+    "data.name": "glyphs",
+    "data.path": "",
+    "data.image_size": 16,
+    "model.filters": 2,
+    "episode.queries": 2,
+    "train.steps": 2,
+    "train.meta_batch": 2,
+    "eval.episodes": 4,
+    "eval.val_episodes": 2,
+}
+
+log = logging.getLogger(__name__)
+
+
+class Options(NamedTuple):
+    """What applies to every job."""
+
+    workdir: Path
+    data_paths: Mapping[str, str] = {}
+    seeds: int = 1
+    presets: Sequence[str] = ()
+    changes: Mapping[str, Any] = {}
+    only: str = ""
+    quick: bool = False
+
+
+class Job(NamedTuple):
+    """One `lapid` command, and the file that it ends by writing."""
+
+    arguments: tuple[str, ...]
+    folder: Path
+    result: Path
+    finished: bool
+
+
+def _flags(presets: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
+    return [
+        *(f"--preset={name}" for name in presets),
+        *(f"--config.{key}={value}" for key, value in changes.items()),
+    ]
+
+
+def _data_path(name: str, options: Options) -> str:
+    return str(Path(options.data_paths[name]).expanduser().absolute()) if name in options.data_paths else ""
+
+
+def _cell_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
+    """The training, then the evaluation if the cell is not the run's own score."""
+    method = "maml" if cell.method == "finetune" else cell.method
+    presets = ["paper", method, *options.presets]
+    changes: dict[str, Any] = {
+        "seed": seed,
+        "data.path": _data_path(cell.data, options),
+        "model.name": cell.model,
+        "episode.ways": cell.ways,
+        "episode.shots": cell.shots,
+        "train.meta_batch": 4 if cell.shots == 1 else 2,
+    }
+    if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
+        changes["data.image_size"] = 224
+    changes |= (_QUICK if options.quick else {}) | dict(options.changes)
+    name = "-".join(
+        [cell.data, cell.model, method, f"{cell.ways}way{cell.shots}shot", *options.presets, f"seed{seed}"]
+    )
+    folder = _workdir(options) / name
+    config = load_config(cell.data, changes, presets)
+    run_folder.check_compatible(folder, config)
+    result = folder / run_folder.RESULTS
+    trained = result.exists() and run_folder.read_config(folder).train.steps == config.train.steps
+    jobs = [
+        Job(
+            ("train", f"--config={cell.data}", *_flags(presets, changes), f"--workdir={folder}"),
+            folder,
+            result,
+            trained,
+        )
+    ]
+
+    test_presets = ["finetune"] if cell.method == "finetune" else []
+    test: dict[str, Any] = {"rule.steps": cell.steps} if cell.steps != 5 else {}
+    if cell.tested_on:
+        other = {"data.name": cell.tested_on, "data.path": _data_path(cell.tested_on, options)}
+        test |= {"data.split_seed": 1} if options.quick else other
+    if test or test_presets:
+        result = run_folder.results_path(
+            folder, config, override(config, preset_changes(test_presets) | test)
+        )
+        jobs.append(
+            Job(
+                ("evaluate", str(folder), *_flags(test_presets, test)),
+                folder,
+                result,
+                trained and result.exists(),
+            )
+        )
+    return jobs
+
+
+def _workdir(options: Options) -> Path:
+    return options.workdir / "quick" if options.quick else options.workdir
+
+
+def plan(table: str, options: Options) -> list[Job]:
+    """The table's jobs in order. Tables that share a cell share its run folder."""
+    if "seed" in options.changes:
+        raise UserError("use --seeds, not --config.seed")
+    known = {
+        name for cells in TABLES.values() for cell in cells for name in (cell.data, cell.tested_on) if name
+    }
+    for name in options.data_paths:
+        if name not in known:
+            raise unknown("data set", name, known)
+    cells = [cell for cell in TABLES[table] if cell.method != QUOTED_ONLY]
+    jobs = [job for cell in cells for seed in range(options.seeds) for job in _cell_jobs(cell, seed, options)]
+    chosen = [job for job in dict.fromkeys(jobs) if options.only in job.folder.name]
+    if not chosen:
+        raise UserError(f"no job of {table} has {options.only!r} in its name; --dry-run lists them")
+    return chosen
+
+
+def reproduce(table: str, options: Options, dry_run: bool = False) -> None:
+    """Skips finished jobs, resumes broken ones, and goes on past one that fails."""
+    jobs, failed = plan(table, options), []
+    for number, job in enumerate(jobs, 1):
+        command = shlex.join(["lapid", *job.arguments])
+        if dry_run:
+            print(f"# finished: {command}" if job.finished else command)
+        elif not job.finished and job.folder not in failed:
+            log.info("[%d/%d] %s", number, len(jobs), command)
+            with subprocess.Popen([sys.executable, "-m", "lapid_jax", *job.arguments]) as process:
+                try:
+                    status = process.wait()
+                except KeyboardInterrupt:
+                    process.wait()  # It got the same Ctrl-C, and is saving its run.
+                    raise
+            if status in (130, 143):
+                raise KeyboardInterrupt
+            if status:
+                failed.append(job.folder)
+    if not dry_run and (results := [job.result for job in jobs if job.result.exists()]):
+        print(report(results, _workdir(options) / f"report-{'-'.join([table, *options.presets])}"))
+    if failed:
+        raise UserError(f"{len(failed)} job(s) failed: {some(folder.name for folder in failed)}")

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Trains with one process for each GPU:  sbatch --nodes=2 launch/slurm.sh --config cifar_fs ...
+# SIGTERM comes two minutes before the time limit, so the run is saved; submit it again to resume.
+#SBATCH --job-name=lapid
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --signal=TERM@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+export LAPID_DISTRIBUTED=1
+export JAX_PLATFORMS="${JAX_PLATFORMS:-cuda,cpu}"
+exec srun --kill-on-bad-exit=1 lapid train "$@"

@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+# Table 3 of the LA-PID paper. See --help for --dry-run, --quick and --data.
+exec lapid reproduce table3 "$@"

@@ -1,0 +1,40 @@
+import os
+import tempfile
+
+import pytest
+
+# The tests spend their time compiling, not running. Set before JAX starts, and inherited by subprocesses.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="lapid-tests-")
+    os.environ["LAPID_CACHE"] = _cache.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache():
+    from lapid_jax.training import runtime
+
+    runtime.start()
+
+
+@pytest.fixture
+def float64():
+    import jax
+
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """A tiny trained run. Tests that write to it must copy it first."""
+    from helpers import tiny
+
+    from lapid_jax.training import train
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    train(tiny(), folder)
+    return folder

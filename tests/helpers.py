@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from lapid_jax import run_folder
+from lapid_jax.config import load_config
+from lapid_jax.training import checkpoints
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "data.image_size": 16,
+    "model.filters": 8,
+    "episode.ways": 3,
+    "episode.queries": 2,
+    "rule.steps": 2,
+    "train.steps": 40,
+    "train.meta_batch": 3,
+    "train.log_every": 5,
+    "train.validate_every": 20,
+    "train.checkpoint_every": 10,
+    "eval.episodes": 51,
+    "eval.val_episodes": 7,
+}
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+LAPID = [sys.executable, "-m", "lapid_jax"]
+
+
+def tiny(changes=None, presets=(), name="glyphs"):
+    return load_config(name, TINY | (changes or {}), presets)
+
+
+def flags(changes=None):
+    return [f"--config.{key}={value}" for key, value in (TINY | (changes or {})).items()]
+
+
+def run(command, **environment):
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def final_arrays(folder):
+    return checkpoints.load_newest(folder / "checkpoints").arrays
+
+
+def log_without_times(folder):
+    return [line | {"elapsed_seconds": 0} for line in run_folder.read_metrics(folder)]
+
+
+def assert_same_run(folder, reference):
+    """Bit for bit: weights, optimizer, log and score."""
+    np.testing.assert_equal(final_arrays(folder), final_arrays(reference))
+    assert log_without_times(folder) == log_without_times(reference)
+    ours, theirs = (run_folder.read_json(f / "results.json") for f in (folder, reference))
+    assert (ours["per_step"], ours["chosen"]) == (theirs["per_step"], theirs["chosen"])
+
+
+def picture(seed, size=16):
+    """Smooth colours, so that lossy formats stay close."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), np.uint8)
+    return Image.fromarray(coarse).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def write_classes(folder, names, count=3, size=16):
+    """Each class is one picture under a little noise."""
+    random = np.random.default_rng(0)
+    for label, name in enumerate(names):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = np.asarray(picture(label, size)) + random.normal(0, 5, (size, size, 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / name / f"{label}_{index}.png")
+    return folder

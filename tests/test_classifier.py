@@ -1,0 +1,88 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import tiny
+
+from lapid_jax.configs.presets import PRESETS
+from lapid_jax.problems import PROBLEMS
+from lapid_jax.problems.classifier import Classifier
+
+
+def problem_and_task(changes=None, presets=()):
+    config = tiny({"model.filters": 3} | (changes or {}), presets)
+    problem = PROBLEMS[config.problem](config)
+    tasks = problem.tasks["train"]
+    return (
+        problem,
+        jax.jit(problem.init)(jax.random.key(0)),
+        tasks.load(tasks.store, jax.jit(tasks.draw)(jax.random.key(1))),
+    )
+
+
+@pytest.mark.parametrize("presets", [[], ["paper"], ["maml++"], ["anil"], ["protonet"]], ids=str)
+def test_meta_gradient_is_exact_and_reaches_every_array(presets, float64):
+    problem, weights, task = problem_and_task({"episode.shots": 2}, presets)
+    # Noise breaks the ties that a blank background makes in max pooling.
+    random = np.random.default_rng(0)
+    task = task._replace(support=task.support + random.normal(0, 9, task.support.shape))
+    task = task._replace(query=task.query + random.normal(0, 9, task.query.shape))
+    loss = jax.jit(jax.value_and_grad(lambda w: problem.loss(w, task, 0.0)[0]))
+    weights = jax.tree.map(lambda w, g: w - 0.01 * np.sign(g), weights, loss(weights)[1])
+    gradient = loss(weights)[1]
+    assert [path for path, g in jax.tree.leaves_with_path(gradient) if not np.abs(g).max() > 1e-10] == []
+    for part in weights:
+        direction = optax.tree.zeros_like(weights) | {
+            part: jax.tree.map(lambda w: random.normal(size=w.shape), weights[part])
+        }
+        ahead, behind = (loss(optax.tree.add_scale(weights, size, direction))[0] for size in (1e-7, -1e-7))
+        assert optax.tree.vdot(gradient, direction) == pytest.approx(
+            (ahead - behind) / 2e-7, rel=1e-5, abs=1e-8
+        )
+
+
+def test_meta_gradient_is_finite_on_blank_images():
+    problem, weights, task = problem_and_task()
+    blank = task._replace(support=np.full_like(task.support, 255), query=np.full_like(task.query, 255))
+    gradient = jax.jit(jax.grad(lambda w: problem.loss(w, blank, 0.0)[0]))(weights)
+    assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradient))
+
+
+@pytest.mark.parametrize(("norm", "depends"), [("support", False), ("batch", True)])
+def test_only_batch_normalisation_couples_queries(norm, depends):
+    problem, weights, task = problem_and_task({"model.norm": norm})
+    outputs = jax.jit(lambda task: problem.outputs(weights, task, True))
+    others_changed = task._replace(query=np.concatenate([task.query[:1], task.query[1:] // 3]))
+    assert np.allclose(outputs(task)[:, 0], outputs(others_changed)[:, 0], atol=1e-6) != depends
+    assert problem.protocol["transductive"] == depends
+
+
+@pytest.mark.parametrize("rule", ["lapid", "meta_sgd"])
+def test_no_learned_array_depends_on_the_class_count(rule):
+    classifier = Classifier.from_config(tiny({"rule.name": rule}))
+    three, twenty = (jax.eval_shape(lambda n=ways: classifier.init(jax.random.key(0), n)) for ways in (3, 20))
+    assert three == twenty
+
+
+def test_prototype_head_ranks_by_distance_to_class_means():
+    classifier = Classifier.from_config(tiny({"rule.steps": 0}, ["protonet"]))
+    features, labels = np.random.default_rng(0).normal(size=(6, 4)), np.array([0, 0, 0, 1, 2, 2])
+    head = classifier.head.start({}, features, jax.nn.one_hot(labels, 3))
+    means = np.stack([features[labels == label].mean(0) for label in range(3)])
+    distances = ((features[:, None] - means) ** 2).sum(-1)
+    np.testing.assert_allclose(
+        jax.nn.softmax(classifier.head.logits({}, head, features)), jax.nn.softmax(-distances), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_builds_a_scalar_loss(preset):
+    config = tiny(presets=[preset])
+    problem = PROBLEMS[config.problem](config)
+    tasks = problem.tasks["train"]
+
+    def loss(key):
+        return problem.loss(problem.init(key), tasks.load(jnp.asarray(tasks.store), tasks.draw(key)), 0.0)[0]
+
+    assert jax.eval_shape(loss, jax.random.key(0)).shape == ()

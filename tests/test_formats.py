@@ -1,0 +1,301 @@
+"""Each benchmark format, written small in its real layout, must give the same store as class folders."""
+
+import functools
+import hashlib
+import http.server
+import io
+import json
+import os
+import pickle
+import shutil
+import struct
+import sys
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from lapid_jax.data import tfds
+from lapid_jax.data.classes import benchmarks
+from lapid_jax.data.images import ImageShape
+from lapid_jax.data.pickles import load_pickle
+from lapid_jax.data.sources import open_data, prepare
+from lapid_jax.errors import UserError
+
+SHAPE = ImageShape(32, 3)
+
+
+@functools.cache
+def pixels(label):
+    return np.random.default_rng(list(label.encode())).integers(0, 256, (2, 32, 32, 3), np.uint8)
+
+
+def png(array):
+    Image.fromarray(array).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def stacked(labels):
+    return np.concatenate([pixels(label) for label in labels]), np.repeat(np.arange(len(labels)), 2)
+
+
+def everything(splits):
+    return sorted(label for labels in splits.values() for label in labels)
+
+
+def class_folders(root, splits):
+    for label in everything(splits):
+        for top, image in zip(("train", "test"), pixels(label), strict=True):
+            put(root / top / label / "x.JPEG", png(image))
+
+
+def archived(kind):
+    def write(root, splits):
+        class_folders(root / "wrapper", splits)
+        shutil.make_archive(root / "data", kind, root, "wrapper")
+        shutil.rmtree(root / "wrapper")
+
+    return write
+
+
+def archive_beside_half_of_it(root, splits):
+    archived("zip")(root, splits)
+    class_folders(root, {"val": splits["val"]})
+
+
+def cub(root, splits):
+    for label in everything(splits):
+        for index, image in enumerate(pixels(label)):
+            put(root / "CUB_200_2011/images" / label / f"{index}.jpg", png(image))
+        put(root / "segmentations" / label / "0.png", png(np.zeros((4, 4), np.uint8)))
+
+
+def csv_lists(root, splits):
+    for split, labels in splits.items():
+        rows = [
+            (f"{label}{index}.jpg", label, image)
+            for label in labels
+            for index, image in enumerate(pixels(label))
+        ]
+        for name, _, image in rows:
+            put(root / "images" / name, png(image))
+        (root / f"{split}.csv").write_text(
+            "class_name,image_name\n" + "".join(f"{r[1]},{r[0]}\n" for r in rows)
+        )
+
+
+def mini_cache(root, splits):
+    for split, labels in splits.items():
+        content = {
+            "image_data": stacked(labels)[0],
+            "class_dict": {n: [2 * i, 2 * i + 1] for i, n in enumerate(labels)},
+        }
+        put(root / f"mini-imagenet-cache-{split.replace('val', 'validation')}.pkl", pickle.dumps(content, 5))
+
+
+def category_split(root, splits):
+    for split, labels in splits.items():
+        images, numbers = stacked(labels)
+        content = {
+            "data": images,
+            "labels": list(numbers),
+            "catname2label": {n: i for i, n in enumerate(labels)},
+        }
+        put(
+            root / f"miniImageNet_category_split_{split.replace('train', 'train_phase_train')}.pickle",
+            pickle.dumps(content, 2),
+        )
+    put(root / "miniImageNet_category_split_train_phase_test.pickle", b"never read")
+
+
+def numbered_pickles(root, splits):
+    for split, labels in splits.items():
+        images, numbers = stacked(labels)
+        put(root / f"FC100_{split}.pickle", pickle.dumps({b"data": images, b"labels": numbers.tolist()}))
+        put(root / f"CIFAR_FS_{split}.pickle", b"never read")
+
+
+def few_shot_npz(root, splits):
+    for split, labels in splits.items():
+        images, numbers = stacked(labels)
+        np.savez(root / f"few-shot-{split}.npz", features=images, targets=numbers)
+
+
+def tiered(root, splits):
+    for split, labels in splits.items():
+        images, numbers = stacked(labels)
+        np.savez(root / f"{split}_images.npz", images=images[..., ::-1])
+        put(
+            root / f"{split}_labels.pkl",
+            pickle.dumps({"label_specific" if split == "val" else "labels": numbers}),
+        )
+
+
+def cifar(binary):
+    def write(root, splits):
+        names, folder = everything(splits), root / "cifar-100"
+        images, numbers = stacked(names)
+        rows = images.transpose(0, 3, 1, 2).reshape(-1, 3072)
+        for half, split in enumerate(("train", "test")):
+            if binary:
+                put(
+                    folder / f"{split}.bin",
+                    np.column_stack([numbers * 0, numbers, rows])[half::2].astype(np.uint8).tobytes(),
+                )
+            else:
+                put(
+                    folder / split,
+                    pickle.dumps({"data": rows[half::2], "fine_labels": numbers[half::2].tolist()}),
+                )
+        put(folder / "fine_label_names.txt", "\n".join(names).encode())
+        put(folder / "meta", pickle.dumps({"fine_label_names": names}))
+        shutil.make_archive(folder, "gztar", root, folder.name)
+        shutil.rmtree(folder)
+
+    return write
+
+
+def prepared(kind):
+    def write(root, splits):
+        from array_record.python.array_record_module import ArrayRecordWriter
+        from tensorflow_datasets.proto import tf_example_pb2
+
+        names, records = everything(splits), []
+        for image, number in zip(*stacked(names), strict=True):
+            example = tf_example_pb2.Example()
+            example.features.feature["image"].bytes_list.value.append(png(image))
+            example.features.feature["label"].int64_list.value.append(number)
+            records.append(example.SerializeToString())
+        put(root / "1.0.0/label.labels.txt", "\n".join(names).encode())
+        put(
+            root / "1.0.0/dataset_info.json",
+            json.dumps({"splits": [{"name": "train", "shardLengths": ["200"]}]}).encode(),
+        )
+        shard = root / f"1.0.0/set-train.{kind}-00000-of-00001"
+        if kind == "tfrecord":
+            put(shard, b"".join(struct.pack("<QI", len(record), 0) + record + bytes(4) for record in records))
+        else:
+            writer = ArrayRecordWriter(str(shard), "group_size:1")
+            for record in records:
+                writer.write(record)
+            writer.close()
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        *[
+            ("cifar_fs", w)
+            for w in (
+                class_folders,
+                archived("zip"),
+                cifar(True),
+                prepared("tfrecord"),
+                prepared("array_record"),
+            )
+        ],
+        *[
+            ("fc100", w)
+            for w in (
+                archived("gztar"),
+                archive_beside_half_of_it,
+                cifar(False),
+                numbered_pickles,
+                few_shot_npz,
+            )
+        ],
+        *[("mini_imagenet", w) for w in (csv_lists, mini_cache, category_split, few_shot_npz)],
+        ("tiered_imagenet", tiered),
+        ("cub", cub),
+    ],
+)
+def test_every_form_gives_the_same_classes(name, write, tmp_path):
+    write(tmp_path, benchmarks()[name])
+    for split, held in open_data(name, str(tmp_path), SHAPE).items():
+        found = {
+            held.images[start : start + count].tobytes()
+            for start, count in zip(held.starts, held.counts, strict=True)
+        }
+        expected = [
+            sorted(pixels(label), key=lambda x: hashlib.sha256(x).digest())
+            for label in benchmarks()[name][split]
+        ]
+        assert found == {np.stack(images).tobytes() for images in expected}
+
+
+def test_class_lists_are_disjoint_and_of_the_published_sizes():
+    sizes = {name: [len(set(labels)) for labels in splits.values()] for name, splits in benchmarks().items()}
+    assert sizes["cifar_fs"] == sizes["mini_imagenet"] == [64, 16, 20] and sizes["tiered_imagenet"] == [
+        351,
+        97,
+        160,
+    ]
+    assert all(len(set(everything(splits))) == sum(sizes[name]) for name, splits in benchmarks().items())
+
+
+def test_a_missing_class_or_path_is_named(tmp_path):
+    class_folders(tmp_path, {"all": everything(benchmarks()["fc100"])[1:]})
+    with pytest.raises(UserError, match=r"lacks 1 class\(es\) of fc100: apple"):
+        open_data("fc100", str(tmp_path), SHAPE)
+    with pytest.raises(UserError, match="nowhere does not exist"):
+        open_data("fc100", str(tmp_path / "nowhere"), SHAPE)
+    with pytest.raises(UserError, match=r"image-net\.org"):
+        prepare("mini_imagenet", SHAPE)
+
+
+def test_a_python_2_pickle(tmp_path):
+    # {"data": np.array([255, 128], np.uint8)}, with its bytes as Python 2 strings.
+    put(
+        tmp_path / "old",
+        b"\x80\x02}U\x04datacnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R(K\x01K\x02\x85"
+        b"cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89U\x02\xff\x80tbs.",
+    )
+    assert load_pickle(tmp_path / "old")["data"].tolist() == [255, 128]
+
+
+def test_a_pickle_never_runs_its_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for content, reason in [(Trap(), "mkdir"), (np.array([1, "a"], object), "array of object")]:
+        put(tmp_path / "bad.pkl", pickle.dumps({"data": content}))
+        with pytest.raises(UserError, match=reason):
+            load_pickle(tmp_path / "bad.pkl")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_download_is_checked_and_leaves_nothing_half_written(tmp_path, monkeypatch):
+    from tensorflow_datasets.core.download import checksums
+
+    assert all(url in checksums.get_all_url_infos() for urls in tfds.DOWNLOADS.values() for url in urls)
+    cifar(True)(tmp_path / "served", benchmarks()["fc100"])
+    archive = tmp_path / "served/cifar-100.tar.gz"
+    info, whole = checksums.compute_url_info(archive), archive.read_bytes()
+    monkeypatch.setenv("LAPID_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
+        monkeypatch.setitem(tfds.DOWNLOADS, "fc100", (url,))
+        monkeypatch.setattr(checksums, "get_all_url_infos", lambda: {url: info})
+        try:
+            archive.write_bytes(whole[:-100])
+            with pytest.raises(UserError, match="checksum"):
+                prepare("fc100", SHAPE)
+            assert not list((tmp_path / "cache/downloads").glob("*/*"))
+            archive.write_bytes(whole)
+            prepare("fc100", SHAPE)
+        finally:
+            server.shutdown()
+    assert len(open_data("fc100", "", SHAPE)["train"].names) == 60
+    assert "tensorflow" not in sys.modules

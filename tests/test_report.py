@@ -1,0 +1,108 @@
+import csv
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from helpers import PATH, ROOT, run
+from PIL import Image
+
+from lapid_jax import cli, run_folder, text
+from lapid_jax.config import flatten, load_config, override, preset_changes
+from lapid_jax.configs.tables import QUOTED_ONLY, TABLES
+from lapid_jax.errors import UserError
+from lapid_jax.report import report, rows
+from lapid_jax.reproduce import Options, plan
+
+
+def variant(finished_run, folder, changes, accuracy):
+    """A copy of a run that claims other settings and another score."""
+    shutil.copytree(finished_run, folder)
+    config = run_folder.stored_form(override(run_folder.read_config(folder), changes))
+    run_folder.write_json(folder / "config.json", config)
+    results = run_folder.read_json(folder / "results.json")
+    run_folder.write_json(folder / "results.json", results | {"config": config, "accuracy": accuracy})
+
+
+def read_table(folder):
+    return list(csv.DictReader((folder / "table.csv").read_text().splitlines()))
+
+
+def test_seeds_are_pooled_and_nothing_else_is(finished_run, tmp_path):
+    cell = {"data.name": "cifar_fs", "episode.ways": 5, "rule.steps": 5}
+    variant(finished_run, tmp_path / "a", cell, 0.5)
+    variant(finished_run, tmp_path / "a copy", cell, 0.5)
+    variant(finished_run, tmp_path / "b", cell | {"seed": 1}, 0.6)
+    variant(finished_run, tmp_path / "c", cell | {"model.init_from": "=a_b|$\\x{"}, 0.7)
+    markdown = report([tmp_path])
+    lines = [
+        (x["Method"], x["Score"], x["Seeds"], x["SD over seeds"], x["Published"])
+        for x in read_table(tmp_path / "report")
+    ]
+    assert lines == [
+        ("LA-PID", "55.00", "2", "7.07", "64.23"),
+        ("LA-PID", "70.00", "1", "", "64.23"),
+        ("L2TT (quoted)", "", "", "", "58.50"),
+    ]
+    assert r"=a_b\|\$\\x{" in markdown
+    assert r"=a\_b\textbar{}\$\textbackslash{}x\{" in (tmp_path / "report/table.tex").read_text()
+    for figure in ("accuracy", "training", "inner_steps", "tsne", "gains-1"):
+        assert np.asarray(Image.open(tmp_path / f"report/{figure}.png").convert("L")).std() > 10
+
+
+def test_report_replaces_only_its_own_files(finished_run, tmp_path):
+    (tmp_path / "table.tex").write_text("mine")
+    with pytest.raises(UserError, match="not from `lapid report`"):
+        report([finished_run], tmp_path)
+    with pytest.raises(UserError, match="no finished run"):
+        report([tmp_path])
+
+
+def test_formulas_stay_text():
+    assert [text.spreadsheet(cell) for cell in ("=1+1", " @x", "-1", "a=b")] == [
+        "'=1+1",
+        "' @x",
+        "'-1",
+        "a=b",
+    ]
+
+
+def settings_of(arguments):
+    rest, changes = cli._split_keys(arguments)
+    return preset_changes(item.partition("=")[2] for item in rest if item.startswith("--preset")) | changes
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_each_table_plans_exactly_its_cells(table, tmp_path):
+    trained, cells = {}, set()
+    for job in plan(table, Options(tmp_path)):
+        if job.arguments[0] == "train":
+            config = trained[job.folder] = load_config(
+                job.arguments[1].partition("=")[2], settings_of(job.arguments)
+            )
+            assert (config.train.meta_batch, config.episode.shots) in ((4, 1), (2, 5))
+        else:
+            config = override(trained[job.folder], settings_of(job.arguments))
+        cells.add(rows._cell(rows.Result(job.folder, {}, flatten(config), flatten(trained[job.folder]))))
+    wanted = {cell for cell in TABLES[table] if cell.method != QUOTED_ONLY}
+    assert cells == wanted | {cell._replace(tested_on="") for cell in wanted}
+    listed = run([ROOT / f"launch/{table}.sh", "--dry-run", f"--workdir={tmp_path}"], PATH=PATH).stdout
+    assert [shlex.split(line)[1:] for line in listed.splitlines()] == [
+        list(job.arguments) for job in plan(table, Options(tmp_path))
+    ]
+
+
+def test_a_launcher_runs_skips_and_resumes(tmp_path):
+    command = [ROOT / "launch/table6.sh", "--quick", "--only=conv4-maml", f"--workdir={tmp_path}"]
+    assert "[2/2] lapid evaluate" in run(command, PATH=PATH).stderr
+    assert [line["Method"] for line in read_table(tmp_path / "quick/report-table6")] == ["MAML", "MAML"]
+    (results,) = tmp_path.glob("quick/*/results.json")
+    before = json.loads(results.read_text())
+    assert [job.finished for job in plan("table6", Options(tmp_path, only="conv4-maml", quick=True))] == [
+        True,
+        True,
+    ]
+    results.unlink()
+    assert "is at step 2" in run(command, PATH=PATH).stderr
+    assert json.loads(results.read_text()) == before

@@ -1,0 +1,105 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import lapid_jax
+from lapid_jax import rules
+from lapid_jax.errors import UserError
+from lapid_jax.problems.adaptation import RULES, blend_step_losses
+from lapid_jax.rules.checks import CHECKS
+from lapid_jax.rules.lapid import INPUTS
+from lapid_jax.rules.packing import Packing
+
+# ALFA's detached input is, by design, invisible to the meta-gradient.
+BATTERY = {name: make() for name, make in RULES.items()} | {
+    "alfa": rules.alfa(detach=False),
+    "lapid++": rules.lapid(accumulate=False),
+    "paper": rules.lapid(
+        steps=2, generated="id", terms="pi", inputs=("weight_mean", "weight_variance", "gradient_mean")
+    ),
+}
+RANDOM = np.random.default_rng(0)
+PARAMS = {"a": RANDOM.normal(size=(9, 11)).astype(np.float32), "b": RANDOM.normal(size=3).astype(np.float32)}
+
+
+def loss(params):
+    return sum(jnp.sum(jnp.cos(x)) for x in jax.tree.leaves(params))
+
+
+def run(tx, steps=7):
+    return lapid_jax.adapt(loss, PARAMS, tx, steps)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("name", BATTERY)
+def test_battery(name, check):
+    CHECKS[check](BATTERY[name])
+
+
+def test_the_battery_catches_a_broken_rule():
+    detached = rules.Rule(
+        lambda key, params: jnp.array(0.05), lambda rate: optax.sgd(jax.lax.stop_gradient(rate))
+    )
+    for check in ("meta_gradient", "everything_learns"):
+        with pytest.raises(AssertionError, match="rule"):
+            CHECKS[check](detached)
+
+
+@pytest.mark.parametrize(
+    ("rule", "plain"),
+    [
+        (rules.lapid(learning_rate=0.1), lapid_jax.pid(0.1)),
+        (rules.lapid(learning_rate=0.1, terms="pd"), lapid_jax.pid(0.1, ki=0)),
+        (rules.lapid(learning_rate=0.1, terms="pi"), optax.sgd(0.1, momentum=0.9)),
+        (rules.lapid(learning_rate=0.1, accumulate=False), lapid_jax.pid(0.1, accumulate=False)),
+        (rules.layer_rates(learning_rate=0.1), optax.sgd(0.1)),
+        (rules.meta_sgd(0.1), optax.sgd(0.1)),
+        (rules.alfa(5, 0.1, 0.02), optax.chain(optax.add_decayed_weights(0.2), optax.sgd(0.1))),
+    ],
+)
+def test_untrained_rules_are_their_plain_forms_even_past_the_last_row(rule, plain):
+    chex.assert_trees_all_close(
+        run(rule.optimizer(rule.init(jax.random.key(0), PARAMS))), run(plain), atol=1e-5
+    )
+
+
+def test_generated_gains_reach_their_own_layer_and_term():
+    rule = rules.lapid(steps=1, generated="id")
+    learned = rule.init(jax.random.key(0), PARAMS)
+    learned["generator"]["output_bias"] = jnp.array([1.0, -1.0, 2.0, 0.0])
+    ki, kd = (
+        dict(zip("ab", 2 * jax.nn.sigmoid(x), strict=True)) for x in jnp.array([[1.0, -1.0], [2.0, 0.0]])
+    )
+    chex.assert_trees_all_close(run(rule.optimizer(learned)), run(lapid_jax.pid(0.01, 1, ki, kd)), atol=1e-6)
+
+
+def test_layer_statistics_match_numpy():
+    layers = Packing(PARAMS)
+    weight, other = layers.pack(PARAMS), jax.tree.map(np.sin, PARAMS)
+    chex.assert_trees_all_equal(layers.unpack(weight), PARAMS)
+    pairs = [(PARAMS[name].ravel(), other[name].ravel()) for name in "ab"]
+    expected = {
+        "weight_mean": [w.mean() for w, _ in pairs],
+        "weight_variance": [w.var() for w, _ in pairs],
+        "gradient_mean": [g.mean() for _, g in pairs],
+        "gradient_cosine": [w @ g / np.linalg.norm(w) / np.linalg.norm(g) for w, g in pairs],
+    }
+    for name, values in expected.items():
+        np.testing.assert_allclose(
+            INPUTS[name](layers, weight, layers.pack(other), weight), values, rtol=1e-4
+        )
+
+
+def test_bad_settings_are_named():
+    with pytest.raises(UserError, match="did you mean 'weight_mean'"):
+        rules.lapid(inputs=["weight_men"])
+    with pytest.raises(UserError, match="terms"):
+        rules.lapid(terms="p", generated="id")
+
+
+def test_multi_step_loss_fades_to_the_last_step():
+    losses = jnp.array([100.0, 4.0, 2.0])
+    assert [blend_step_losses(losses, progress, 0.5) for progress in (0, 0.25, 0.9)] == [3, 2.5, 2]
