@@ -19,6 +19,21 @@ class PidState(NamedTuple):
     previous: optax.Updates
 
 
+def _by_layer(gain: Gain, layers: optax.Updates, count: jax.Array) -> Any:
+    """A gain's current value for each layer. Matched by path, since `optax.masked` hides some layers."""
+    values = {
+        path: value(count) if callable(value) else value for path, value in jax.tree.leaves_with_path(gain)
+    }
+
+    def find(path: tuple[Any, ...], layer: Any) -> Any:
+        for length in range(len(path) + 1):
+            if path[:length] in values:
+                return values[path[:length]]
+        raise ValueError(f"a gain has no value for the layer {jax.tree_util.keystr(path)}")
+
+    return jax.tree.map_with_path(find, layers)
+
+
 def scale_by_pid(
     kp: Gain = 1.0, ki: Gain = 1.0, kd: Gain = 1.0, decay: Gain = 0.9, *, accumulate: bool = True
 ) -> optax.GradientTransformation:
@@ -54,14 +69,10 @@ def scale_by_pid(
         del params
         updates = jax.tree.map(jnp.asarray, updates)
 
-        def by_layer(gain: Gain) -> Any:
-            current = jax.tree.map(lambda g: g(state.count) if callable(g) else g, gain)
-            return jax.tree.broadcast(current, updates)
-
         def like_gradient(function: Any, *trees: Any) -> Any:
             return optax.tree.cast_like(jax.tree.map(function, updates, *trees), updates)
 
-        alpha = by_layer(decay)
+        alpha = _by_layer(decay, updates, state.count)
         past = state.momentum if accumulate else state.previous
         past_derivative = state.derivative if accumulate else optax.tree.zeros_like(updates)
         integral = like_gradient(lambda _, a, m: a * m, alpha, past)
@@ -73,7 +84,7 @@ def scale_by_pid(
         )
         control = like_gradient(
             lambda g, p, i, d, total, phi: p * g + i * total + d * phi,
-            *map(by_layer, (kp, ki, kd)),
+            *(_by_layer(gain, updates, state.count) for gain in (kp, ki, kd)),
             integral,
             derivative,
         )

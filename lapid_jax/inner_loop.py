@@ -69,11 +69,15 @@ def adapt(
             result = loss_fn(candidate) if inputs is None else loss_fn(candidate, step_input)
             return result if has_aux else (result, None)
 
+        def value_fn(candidate: Any, aux: Any = None) -> jax.Array:
+            # optax's line searches pass on every extra argument, and refuse one that is not taken.
+            return loss_and_aux(candidate)[0]
+
         (loss, aux), grads = jax.value_and_grad(loss_and_aux, has_aux=True)(current)
         if first_order:
             grads = jax.lax.stop_gradient(grads)
         updates, state = optimizer.update(
-            grads, state, current, value=loss, grad=grads, value_fn=lambda p: loss_and_aux(p)[0], aux=aux
+            grads, state, current, value=loss, grad=grads, value_fn=value_fn, aux=aux
         )
         updated = optax.apply_updates(current, updates)
         probed = None if probe is None else probe(InnerStep(current, loss, aux, grads, state, updated))

@@ -52,7 +52,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def stored_form(config: ConfigDict) -> dict[str, Any]:
     """A config as it is saved."""
-    return {"format_version": FORMAT_VERSION, **config.to_dict()}
+    return {"format_version": FORMAT_VERSION, **json.loads(config.to_json())}
 
 
 def from_stored_form(stored: dict[str, Any], origin: Path) -> ConfigDict:

@@ -37,8 +37,8 @@ def test_meta_gradient_is_exact_and_reaches_every_array(presets, float64):
             part: jax.tree.map(lambda w: random.normal(size=w.shape), weights[part])
         }
         ahead, behind = (loss(optax.tree.add_scale(weights, size, direction))[0] for size in (1e-7, -1e-7))
-        assert optax.tree.vdot(gradient, direction) == pytest.approx(
-            (ahead - behind) / 2e-7, rel=1e-5, abs=1e-8
+        assert float(optax.tree.vdot(gradient, direction)) == pytest.approx(
+            float(ahead - behind) / 2e-7, rel=1e-5, abs=1e-8
         )
 
 
@@ -67,7 +67,7 @@ def test_no_learned_array_depends_on_the_class_count(rule):
 
 def test_prototype_head_ranks_by_distance_to_class_means():
     classifier = Classifier.from_config(tiny({"rule.steps": 0}, ["protonet"]))
-    features, labels = np.random.default_rng(0).normal(size=(6, 4)), np.array([0, 0, 0, 1, 2, 2])
+    features, labels = np.random.default_rng(0).normal(size=(6, 4)).astype("f4"), np.array([0, 0, 0, 1, 2, 2])
     head = classifier.head.start({}, features, jax.nn.one_hot(labels, 3))
     means = np.stack([features[labels == label].mean(0) for label in range(3)])
     distances = ((features[:, None] - means) ** 2).sum(-1)

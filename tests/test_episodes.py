@@ -72,7 +72,7 @@ def test_small_classes_and_splits_are_named():
 
 def test_look_alike_glyphs_are_one_class():
     characters = set(glyphs.distinct_characters())
-    assert len(characters) > 300 and {"A", "B", "Ж", "Ω"} <= characters
+    assert len(characters) > 200 and {"A", "E", "Ж", "Ω"} <= characters
     for twins in [
         "AΑА",
         "BΒВ",

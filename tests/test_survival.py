@@ -24,7 +24,7 @@ original, calls = getattr(owner, name), []
 def sabotaged(first, *rest):
     if owner is journal or first.name == "new":
         calls.append(1)
-        if len(calls) == 3:
+        if len(calls) == (2 if owner is journal else 3):
             os.kill(os.getpid(), int(sys.argv[2]))
     return original(first, *rest)
 setattr(owner, name, sabotaged)

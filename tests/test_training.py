@@ -66,9 +66,7 @@ def test_evaluation_with_other_settings_has_its_own_file(copied_run):
     before = (copied_run / "results.json").read_text()
     results = evaluate(copied_run, {"rule.steps": 4, "episode.shots": 3, "episode.ways": 4})
     assert len(results["per_step"]) == 5 and results["accuracy"] > 0.35
-    assert [json.loads(path.read_text()) for path in (copied_run / "evaluations").iterdir()] == [
-        json.loads(json.dumps(results))
-    ]
+    assert [json.loads(path.read_text()) for path in (copied_run / "evaluations").iterdir()] == [results]
     assert (copied_run / "results.json").read_text() == before
     with pytest.raises(UserError, match="settled by training"):
         evaluate(copied_run, {"train.steps": 1})
@@ -124,9 +122,14 @@ def test_persistent_divergence_stops_the_run(tmp_path):
 
 
 def test_pretraining_then_frozen_meta_training(tmp_path):
-    changes = {"train.batch_size": 16, "train.learning_rate": 0.01, "eval.rates": (1e-9, 0.1)}
-    results = train(tiny(changes, ["baseline"]), tmp_path / "pre")
-    assert results["accuracy"] > 0.45 and results["config"]["rule"]["learning_rate"] in (1e-9, 0.1)
+    changes = {
+        "train.batch_size": 16,
+        "train.learning_rate": 0.01,
+        "train.steps": 600,
+        "eval.rates": (1e5, 0.01),
+    }
+    results = train(tiny(changes, ["baseline++"]), tmp_path / "pre")
+    assert results["accuracy"] > 0.6 and results["config"]["rule"]["learning_rate"] == 0.01
     pre = load_trained(tmp_path / "pre").arrays
     assert np.abs(pre["best/0/stats/block2/variance"] - 1).min() > 1e-3
     start = {

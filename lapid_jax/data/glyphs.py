@@ -14,7 +14,7 @@ DRAWINGS = 40
 _FAMILIES = ("DejaVuSans", "DejaVuSerif", "STIXGeneral")
 _FEWEST_FONTS = 8
 _CANVAS = 48
-_LOOK_ALIKE = 0.93
+_LOOK_ALIKE = 0.9
 
 
 def _fonts() -> dict[Path, set[int]]:
@@ -32,7 +32,9 @@ def _draw(character: str, font: ImageFont.FreeTypeFont) -> Image.Image | None:
 
 
 def _outline(drawing: Image.Image) -> np.ndarray:
-    pixels = np.asarray(drawing.reduce(3).filter(ImageFilter.BoxBlur(0.5)), np.float32).ravel()
+    # Stretched to a square, since the distortions blur the difference between `0` and `o`.
+    small = drawing.crop(drawing.getbbox()).resize((_CANVAS // 3,) * 2, Image.Resampling.BILINEAR)
+    pixels = np.asarray(ImageOps.expand(small, 1).filter(ImageFilter.BoxBlur(0.5)), np.float32).ravel()
     centred = pixels - pixels.mean()
     return centred / (np.linalg.norm(centred) + 1e-6)
 
@@ -45,7 +47,7 @@ def distinct_characters() -> dict[str, list[Image.Image]]:
     codes = [
         c for c in range(0x21, 0x2700) if sum(c in covered for covered in coverage.values()) >= _FEWEST_FONTS
     ]
-    outlines = np.zeros((len(fonts), len(codes), (_CANVAS // 3) ** 2), np.float32)
+    outlines = np.zeros((len(fonts), len(codes), (_CANVAS // 3 + 2) ** 2), np.float32)
     for character in map(chr, codes):
         # Accented and styled forms are other letters again; modifiers are small copies of them.
         if unicodedata.category(character) not in ("Lu", "Ll", "Lo", "Nd", "Sc"):

@@ -11,9 +11,12 @@ from lapid_jax.data.tree import Tree
 from lapid_jax.errors import UserError, unknown
 from lapid_jax.files import cache_folder, write_whole
 
+_IMAGENET = (
+    "ImageNet may not be redistributed: get a copy of the benchmark, or ILSVRC-2012 from image-net.org"
+)
 _HOW_TO_OBTAIN = {
-    "mini_imagenet": "ImageNet's terms rule out a download: get a copy of mini-ImageNet, or ILSVRC-2012 from image-net.org",
-    "tiered_imagenet": "ImageNet's terms rule out a download: get a copy of tiered-ImageNet, or ILSVRC-2012 from image-net.org",
+    "mini_imagenet": _IMAGENET,
+    "tiered_imagenet": _IMAGENET,
     "folder": "it reads a folder of your own class folders",
 }
 
@@ -59,7 +62,7 @@ def open_data(
 
     source = (name, str(tree.root), (split_seed, ways) if name == "folder" else ())
     try:
-        return cached_store(source, tree.fingerprint(), shape, find)
+        return cached_store(source, tree.fingerprint(), shape, find, benchmark=name != "folder")
     except UserError as error:
         raise UserError(tree.as_given(str(error))) from error
 

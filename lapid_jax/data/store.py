@@ -41,7 +41,7 @@ class Split(NamedTuple):
 
 
 def cached_store(
-    source: Any, fingerprint: str, shape: ImageShape, find: Callable[[Path], Splits]
+    source: Any, fingerprint: str, shape: ImageShape, find: Callable[[Path], Splits], benchmark: bool = False
 ) -> dict[str, Split]:
     """The store of `source`, which `find(scratch_folder)` lists again only if `fingerprint` has changed."""
     folder = cache_folder() / "stores" / hashlib.sha256(ascii((source, *shape)).encode()).hexdigest()[:16]
@@ -54,7 +54,7 @@ def cached_store(
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
             try:
-                splits = _decode(find(scratch), shape, scratch / images_file.name)
+                splits = _decode(find(scratch), shape, scratch / images_file.name, benchmark)
                 # A rename, so that a run which has the old file mapped keeps reading it.
                 (scratch / images_file.name).replace(images_file)
             finally:
@@ -73,7 +73,7 @@ def cached_store(
     return store
 
 
-def _decode(splits: Splits, shape: ImageShape, path: Path) -> dict[str, Any]:
+def _decode(splits: Splits, shape: ImageShape, path: Path, benchmark: bool) -> dict[str, Any]:
     total = sum(len(pictures) for classes in splits.values() for pictures in classes.values())
     index: dict[str, Any] = {}
     faults: list[str] = []
@@ -86,13 +86,17 @@ def _decode(splits: Splits, shape: ImageShape, path: Path) -> dict[str, Any]:
             for name, pictures in classes.items():
                 pixels, class_faults = read_images(pictures, shape)
                 faults += class_faults.values()
-                # Ordered by content, so that episodes do not depend on the form the data came in; and once
-                # each, so that a copy of a support image can never be a query.
-                distinct = {hashlib.sha256(image).digest(): image for image in pixels}
-                for key in sorted(distinct):
-                    file.write(distinct[key])
+                # Ordered by content, so that episodes do not depend on the form the data came in.
+                keys = [hashlib.sha256(image).digest() for image in pixels]
+                by_key = dict(zip(keys, pixels, strict=True))
+                # A copy of a support image must not become a query. But Omniglot and CIFAR-100 have
+                # a few twins of their own, and a benchmark's classes must keep their size.
+                own_twins = benchmark and len(by_key) >= 0.95 * len(keys)
+                kept = sorted(keys if own_twins else by_key)
+                for key in kept:
+                    file.write(by_key[key])
                     digest.update(key)
-                counts[name] = len(distinct)
+                counts[name] = len(kept)
                 bar.update(len(pictures))
             index[split] = {"counts": counts, "digest": digest.hexdigest()}
     if faults:

@@ -46,7 +46,8 @@ def download(urls: tuple[str, ...]) -> Path:
                 try:
                     Path(manager.download(url)).replace(folder / name)
                 except Exception as error:  # Its failures share no base class.
-                    reason = " ".join(str(error).split())[:300]
+                    wrong = isinstance(error, download_manager.NonMatchingChecksumError)
+                    reason = "its checksum is wrong" if wrong else " ".join(str(error).split())[:300]
                     raise UserError(
                         f"cannot download {url} (get it yourself and pass --source): {reason}"
                     ) from error

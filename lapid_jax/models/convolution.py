@@ -14,7 +14,7 @@ import numpy as np
 from lapid_jax.models import kernels
 
 # Interpolation points by tile size. Those for 4 round several times less than the usual 0, ±1, ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
 def output_size(x: jax.Array, stride: int) -> tuple[int, int]:
@@ -53,9 +53,18 @@ def _transforms(tile: int) -> tuple[np.ndarray, ...]:
     )
 
 
+def _cost(x: jax.Array, kernel: jax.Array, tile: int) -> float:
+    """Multiplications for each input channel, with the cost of moving the transformed kernel."""
+    down, across = output_size(x, tile)
+    points, features = (tile + 2) ** 2, kernel.shape[-1]
+    # A kernel that outgrows the cache costs as much as that many more rows.
+    moving = 60 if kernel.size > 2**18 else 10
+    return points * (down * across * x.shape[2] * (features + points + tile**2) + moving * features)
+
+
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     height, width, batch, channels = x.shape
-    tile = 4 if min(height, width) > 2 else 2
+    tile = min(_POINTS, key=lambda tile: _cost(x, kernel, tile))
     down, across = output_size(x, tile)
     of_input, of_kernel, of_output = _transforms(tile)
 

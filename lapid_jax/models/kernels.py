@@ -64,7 +64,7 @@ def _batch(args: Any, axes: Any, *, forward: Kernel, transpose: Kernel) -> tuple
 
 
 _linear_p = Primitive("lapid_linear")
-_linear_p.def_impl(lambda *args, forward, transpose: forward(*args))
+_linear_p.def_impl(lambda *args, forward, transpose: forward(*map(jnp.asarray, args)))
 _linear_p.def_abstract_eval(_abstract_evaluate)
 mlir.register_lowering(_linear_p, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[_linear_p] = _jvp

@@ -1,0 +1,113 @@
+"""Times lapid_jax beside PyTorch, on CPU or GPU, and prints Markdown tables.
+
+python benchmarks/run.py
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from cases import CASES
+
+# `baseline` is plain MAML with batch normalisation, which is less work. The rest compute what lapid_jax does.
+VARIANTS = ["baseline", "eager", "channels_last", "func", "threads", "threads_channels_last", "compile"]
+
+
+def measure(worker, case, changes, argument=None):
+    job = json.dumps([worker, str(case), changes, argument])
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("workers.py"), job], capture_output=True, text=True
+    )
+    if done.returncode:
+        print(f"{case} {worker} {argument} failed ({done.returncode}): {done.stderr[-600:]}", file=sys.stderr)
+        return {}
+    result = json.loads(done.stdout.splitlines()[-1])
+    print(case, worker, argument, result, file=sys.stderr, flush=True)
+    return result
+
+
+def table(header, lines):
+    print(
+        "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines]), end="\n\n"
+    )
+
+
+def comparison(ours, theirs, key):
+    """Our time, then the baseline's and the best other variant's, each with its ratio to ours."""
+
+    def versus(result):
+        return f"{1000 * result[key]:.0f} ({result[key] / ours[key]:.1f}×)" if key in result else "failed"
+
+    rivals = {name: result for name, result in theirs.items() if name != "baseline" and key in result}
+    best = min(rivals, key=lambda name: rivals[name][key], default="")
+    baseline = versus(theirs["baseline"]) if "baseline" in theirs else ""
+    return [
+        f"{1000 * ours[key]:.1f}",
+        baseline,
+        f"{versus(rivals[best])} {best}" if best else "",
+    ], rivals.get(best, {})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", default="", help=f"a regular expression for names such as {CASES[0]}")
+    parser.add_argument(
+        "--variants", nargs="*", choices=VARIANTS, help="PyTorch's (default: all that suit the device)"
+    )
+    parser.add_argument(
+        "--precision", default="float32", choices=["float32", "tensorfloat32"], help="for both"
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a config key of ours"
+    )
+    args = parser.parse_args()
+    changes = {"precision": args.precision} | dict(item.split("=", 1) for item in args.set)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and their children share the GPU.
+
+    machine = measure("machine", CASES[0], changes)
+    if not machine.get("disagreement", 1) < 1e-8:
+        raise SystemExit("the two frameworks do not compute the same loss and meta-gradient")
+    variants = (
+        [v for v in VARIANTS if not (machine["gpu"] and "threads" in v)]
+        if args.variants is None
+        else args.variants
+    )
+    training, evaluation = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["BENCHMARK_WEIGHTS"] = str(Path(scratch, "weights.npz"))
+        for case in (case for case in CASES if re.search(args.cases, str(case))):
+            flop = measure("prepare", case, changes)["flop"]
+            steps = max(1, min(200, round(2 * machine["rate"] / flop)))
+            ours = measure("ours_training", case, changes, steps)
+            theirs = {variant: measure("pytorch", case, changes, variant) for variant in variants}
+            if ours:
+                times, best = comparison(ours, theirs, "step")
+                both = [
+                    f"{ours[key]:.0f} / {best[key]:.0f}" if best else f"{ours[key]:.0f}"
+                    for key in ("start", "memory")
+                ]
+                training.append([str(case), *times, *both, f"{flop / ours['step'] / machine['rate']:.0%}"])
+            if case.order == 2 and (scored := measure("ours_evaluation", case, changes, steps)):
+                evaluation.append(
+                    [str(case).removesuffix("-order2"), *comparison(scored, theirs, "episode")[0]]
+                )
+
+    print(f"{machine['description']}; {machine['rate'] / 1e9:.0f} GFLOP/s in a large matrix product.")
+    print(f"Loss and meta-gradient agree to {machine['disagreement']:.0e}.")
+    print(
+        f"Update of 10 million parameters: pid {1000 * machine['pid']:.1f} ms, adam {1000 * machine['adam']:.1f} ms.\n"
+    )
+    times = ["lapid_jax, ms", "Baseline, ms", "Best PyTorch, ms"]
+    table(
+        ["Training step", *times, "Start, s (ours / best)", "Peak MB (ours / best)", "Matrix rate"], training
+    )
+    table(["Evaluation episode", *times], evaluation)
+
+
+if __name__ == "__main__":
+    main()
