@@ -18,10 +18,18 @@ from cases import CASES
 VARIANTS = ["baseline", "eager", "channels_last", "func", "threads", "threads_channels_last", "compile"]
 
 
+# Keeping freed memory spares PyTorch's tuned variants a page fault for every new tensor.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+
+
 def measure(worker, case, changes, argument=None):
     job = json.dumps([worker, str(case), changes, argument])
+    tuned = os.environ | (KEEP_MEMORY if worker == "pytorch" and argument != "baseline" else {})
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("workers.py"), job], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("workers.py"), job],
+        env=tuned,
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         print(f"{case} {worker} {argument} failed ({done.returncode}): {done.stderr[-600:]}", file=sys.stderr)
@@ -82,7 +90,8 @@ def main():
         os.environ["BENCHMARK_WEIGHTS"] = str(Path(scratch, "weights.npz"))
         for case in (case for case in CASES if re.search(args.cases, str(case))):
             flop = measure("prepare", case, changes)["flop"]
-            steps = max(1, min(200, round(2 * machine["rate"] / flop)))
+            rate = machine["rate"] / flop
+            steps = round(max(1, min(200, 3 * rate), min(4, 16 * rate)))
             ours = measure("ours_training", case, changes, steps)
             theirs = {variant: measure("pytorch", case, changes, variant) for variant in variants}
             if ours:

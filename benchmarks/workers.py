@@ -52,13 +52,13 @@ def ours_training(case, changes, steps):
         command += [f"--config.{key}={value}" for key, value in settings.items()]
         started, first_line = time.perf_counter(), None
         with subprocess.Popen(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch}) as process:
-            while len(log := run_folder.read_metrics(run)) < 3:
+            while len(log := run_folder.read_metrics(run)) < 2:
                 first_line = first_line or (log and time.perf_counter() - started)
                 if process.poll() is not None:
                     raise SystemExit("lapid train failed")
                 time.sleep(0.1)
             process.send_signal(signal.SIGTERM)
-        step = (log[2]["elapsed_seconds"] - log[0]["elapsed_seconds"]) / (2 * steps)
+        step = (log[1]["elapsed_seconds"] - log[0]["elapsed_seconds"]) / steps
         return {
             "step": step,
             "start": first_line - steps * step,

@@ -75,27 +75,24 @@ def scale_by_pid(
         alpha = _by_layer(decay, updates, state.count)
         past = state.momentum if accumulate else state.previous
         past_derivative = state.derivative if accumulate else optax.tree.zeros_like(updates)
-        integral = like_gradient(lambda _, a, m: a * m, alpha, past)
+        momentum = like_gradient(lambda g, a, m: a * m + g, alpha, past)
         derivative = like_gradient(
             lambda g, a, phi, previous: a * phi + (1 - a) * (state.count > 0) * (g - previous),
             alpha,
             past_derivative,
             state.previous,
         )
+        # Written with the new sums alone, so that XLA can update the old ones in place.
         control = like_gradient(
-            lambda g, p, i, d, total, phi: p * g + i * total + d * phi,
+            lambda g, p, i, d, m, phi: p * g + i * (m - g) + d * phi,
             *(_by_layer(gain, updates, state.count) for gain in (kp, ki, kd)),
-            integral,
+            momentum,
             derivative,
         )
-        count = jnp.asarray(optax.safe_increment(state.count))
-        previous = optax.tree.cast_like(updates, state.previous)
         if not accumulate:
-            return control, PidState(count, None, None, previous)
-        momentum, derivative = optax.tree.cast_like(
-            (optax.tree.add(integral, updates), derivative), (past, past_derivative)
-        )
-        return control, PidState(count, momentum, derivative, previous)
+            momentum = derivative = None
+        new_state = PidState(jnp.asarray(optax.safe_increment(state.count)), momentum, derivative, updates)
+        return control, optax.tree.cast_like(new_state, state)
 
     return optax.GradientTransformation(init, update)
 

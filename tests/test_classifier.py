@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +57,15 @@ def test_only_batch_normalisation_couples_queries(norm, depends):
     others_changed = task._replace(query=np.concatenate([task.query[:1], task.query[1:] // 3]))
     assert np.allclose(outputs(task)[:, 0], outputs(others_changed)[:, 0], atol=1e-6) != depends
     assert problem.protocol["transductive"] == depends
+
+
+def test_recomputing_changes_nothing(float64):
+    def gradient(remat):
+        problem, weights, task = problem_and_task({"rule.remat": remat, "rule.name": "sgd"})
+        noisy = task._replace(query=task.query + np.random.default_rng(0).normal(0, 9, task.query.shape))
+        return jax.jit(jax.value_and_grad(lambda w: problem.loss(w, noisy, 0.0)[0]))(weights)
+
+    chex.assert_trees_all_close(gradient("always"), gradient("never"), rtol=1e-7, atol=1e-10)
 
 
 @pytest.mark.parametrize("rule", ["lapid", "meta_sgd"])

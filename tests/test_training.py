@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import ROOT, assert_same_run, final_arrays, flags, tiny, write_classes
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lapid_jax import cli, run_folder
 from lapid_jax.config import NAMED, load_config
@@ -47,8 +48,7 @@ def test_the_score_is_the_mean_over_plainly_computed_episodes(finished_run):
 
 
 def test_tensorboard_reads_the_curves(finished_run):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    losses = events.EventAccumulator(str(finished_run / "tensorboard")).Reload().Scalars("loss")
+    losses = EventAccumulator(str(finished_run / "tensorboard")).Reload().Scalars("loss")
     assert [(e.step, e.value) for e in losses] == [
         (x["step"], pytest.approx(x["loss"])) for x in run_folder.read_metrics(finished_run)
     ]

@@ -11,6 +11,8 @@ def get_config() -> ConfigDict:
         {
             "data": {"name": "glyphs", "image_size": 28, "channels": 1, "mean": (1.0,), "std": (1.0,)},
             "episode": {"queries": 5},
+            "model": {"head": "zero"},
+            "rule": {"learning_rate": 0.03},
             "train": {"steps": 1000, "validate_every": 250},
         }
     )

@@ -18,6 +18,8 @@ def get_config() -> ConfigDict:
                 "rotations": True,
             },
             "episode": {"queries": 5},
-            "train": {"steps": 6000, "validate_every": 1000},
+            "model": {"head": "zero"},
+            "rule": {"learning_rate": 0.03},
+            "train": {"steps": 4000, "validate_every": 1000},
         }
     )

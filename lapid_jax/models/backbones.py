@@ -20,6 +20,8 @@ class Backbone(nn.Module):
     smallest_image: ClassVar[int] = 1
     bytes_per_pixel: ClassVar[int] = 6000
     """Roughly the memory that one gradient takes, for refusing a support set that cannot fit."""
+    remat_above: ClassVar[int] = 2**17
+    """Support pixels × inner steps, past which activations are recomputed instead of kept."""
 
     @nn.nowrap
     def prepare(self, images: jax.Array) -> Any:
@@ -33,6 +35,7 @@ class Conv4(Backbone):
     filters: int = 48
     smallest_image = 16
     bytes_per_pixel = 600
+    remat_above = 2**19
 
     @nn.compact
     def __call__(self, x: Any) -> jax.Array:

@@ -1,5 +1,7 @@
 """Max pooling on `(H, W, N, C)` arrays."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +32,19 @@ def _spread(pooled: jax.Array, winner: jax.Array) -> jax.Array:
     return jnp.where(winner[:, None, :, None] == corner, pooled[:, None, :, None], 0)
 
 
+@jax.custom_jvp
+def _block_max(blocks: jax.Array) -> jax.Array:
+    return kernels.isolated(lambda x: functools.reduce(jnp.maximum, _corners(x)), blocks)
+
+
+@_block_max.defjvp
+def _block_max_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    winner = kernels.isolated(_winner, jax.lax.stop_gradient(primals[0]))
+    return kernels.linear(_select, _spread, *primals, winner), kernels.linear(
+        _select, _spread, *tangents, winner
+    )
+
+
 def max_pool(x: jax.Array) -> jax.Array:
     """2×2 max pooling, which drops an odd last row or column. It keeps one byte a window for gradients."""
     height, width, batch, channels = x.shape
@@ -39,8 +54,7 @@ def max_pool(x: jax.Array) -> jax.Array:
     if height % 2 or width % 2:
         x = kernels.crop(x, np.arange(height * width).reshape(height, width)[: 2 * down, : 2 * across])
     blocks = x.reshape(down, 2, across, 2, batch * channels)
-    winner = kernels.isolated(_winner, jax.lax.stop_gradient(blocks))
-    return kernels.linear(_select, _spread, blocks, winner).reshape(down, across, batch, channels)
+    return _block_max(blocks).reshape(down, across, batch, channels)
 
 
 def relu_overlapping_pool(x: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """A few-shot classifier: a backbone, a head, and an inner loop that fits them to a support set."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,9 +19,6 @@ from lapid_jax.models import BACKBONES, Backbone
 from lapid_jax.models.heads import HEADS, Head, balanced_loss
 from lapid_jax.problems.adaptation import Adaptation, Params
 from lapid_jax.problems.base import Weights
-
-# Support pixels × inner steps × width, past which steps are recomputed: about 1 GB a task for Conv-4.
-_REMAT_ABOVE = 2**25
 
 
 class Fitted(NamedTuple):
@@ -64,7 +62,10 @@ class Classifier:
                 f"data.mean and data.std need one value, or one for each of {data.channels} channels"
             )
         pixels = config.episode.ways * config.episode.shots * data.image_size**2
-        large = model.name != "conv4" or pixels * config.rule.steps * backbone.filters > _REMAT_ABOVE
+        # An accelerator is bound by kernel launches, which recomputing adds to.
+        large = pixels * config.rule.steps > backbone.remat_above * (
+            1 if jax.default_backend() == "cpu" else 4
+        )
         head = choose("head", model.head, HEADS)
         shape = ImageShape(data.image_size, data.channels)
         return cls(
@@ -145,21 +146,35 @@ class Classifier:
         """Class scores of features."""
         return self.head.logits(weights["head"], _nested(params)["head"], features)
 
+    def _query_encoder(self, images: jax.Array, ways: int) -> Callable[[Fitted], jax.Array]:
+        """`features` of an episode's queries. Where memory is short, it takes them a class at a time."""
+        if self.norm == "batch" or not self.adaptation.remat:
+            prepared = self.prepare(images)
+            return lambda fitted: self.features(fitted, prepared)
+        parts = jax.lax.map(self.prepare, images.reshape(ways, -1, *images.shape[1:]))
+
+        def encode(fitted: Fitted) -> jax.Array:
+            one_part = jax.checkpoint(functools.partial(self.features, fitted), prevent_cse=False)
+            return jax.lax.map(one_part, parts).reshape(len(images), -1)
+
+        return encode
+
     def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool) -> jax.Array:
         """An episode's logits after each inner step from 0, or after just the last, on a leading axis."""
-        query = self.prepare(task.query)
+        encode = self._query_encoder(task.query, ways)
+        fit = functools.partial(self.fit, weights, task.support, task.support_labels, ways)
         if not self._adapts_backbone(weights):
             # Only the head moves, so the queries pass through the backbone once.
-            fitted, heads = self.fit(weights, task.support, task.support_labels, ways, lambda f, _: f.params)
-            features = self.features(fitted, query)
-            last = self.logits(weights, fitted.params, features)
-            earlier = jax.vmap(lambda params: self.logits(weights, params, features))(heads)
+            fitted, heads = fit(
+                lambda fitted, step: {n: p for n, p in fitted.params.items() if n.startswith("head/")}
+            )
+            score = functools.partial(self.logits, weights, features=encode(fitted))
+            earlier, last = jax.vmap(score)(heads), score(fitted.params)
         else:
 
-            def predict(fitted: Fitted, step: Any = None) -> jax.Array:
-                return self.logits(weights, fitted.params, self.features(fitted, query))
+            def predict(fitted: Fitted) -> jax.Array:
+                return self.logits(weights, fitted.params, encode(fitted))
 
-            probe = predict if every_step else lambda fitted, step: None
-            fitted, earlier = self.fit(weights, task.support, task.support_labels, ways, probe)
+            fitted, earlier = fit(lambda fitted, step: predict(fitted) if every_step else None)
             last = predict(fitted)
         return jnp.concatenate([earlier, last[None]]) if every_step else last[None]

@@ -58,7 +58,7 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # Over a second, which the first training step need not wait for.
+    import orbax.checkpoint as ocp  # Slow to import, and the first training step need not wait for it.
 
     # Only the leader reads or writes, so hosts need no shared file system.
     me = jax.process_index()

@@ -1,9 +1,13 @@
 """Training curves, written to `metrics.jsonl` and for TensorBoard."""
 
+import io
 import json
 import time
 from pathlib import Path
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lapid_jax import run_folder
 from lapid_jax.files import write_whole
@@ -25,16 +29,8 @@ def append(folder: Path, line: dict[str, Any]) -> None:
 
 
 def _event(line: dict[str, Any]) -> bytes:
-    # tensorboardX's own writer is a thread, which would hang the run on a full disk.
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
-
-    values = [
-        {"tag": tag, "simple_value": value}
-        for tag, value in line.items()
-        if tag != "step" and value is not None
-    ]
-    data = Event(wall_time=time.time(), step=line["step"], summary={"value": values}).SerializeToString()
-    return b"".join(
-        part + masked_crc32c(part).to_bytes(4, "little") for part in (len(data).to_bytes(8, "little"), data)
-    )
+    # TensorBoard's usual writer is a thread, which would hang the run on a full disk.
+    values = [{"tag": tag, "simple_value": x} for tag, x in line.items() if tag != "step" and x is not None]
+    event = Event(wall_time=time.time(), step=line["step"], summary={"value": values})
+    RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+    return record.getvalue()

@@ -19,6 +19,8 @@ from lapid_jax.files import cache_folder
 
 AXIS = "tasks"
 _CALL_SECONDS = 3.0
+# Slow steps have large temporaries, so they are worth a longer wait. Pre-emption usually allows 30 s.
+_SLOW_CALL_STEPS, _SLOW_CALL_SECONDS = 8, 20.0
 
 
 def start(tasks: int = 1) -> None:
@@ -124,6 +126,7 @@ class Pace:
         """Gives a number of steps, and times them."""
         steps, started = min(self._steps, at_most), time.monotonic()
         yield steps
+        rate = steps / (time.monotonic() - started)
         self._steps = largest(
-            max(min(2 * steps, 4), int(steps * _CALL_SECONDS / (time.monotonic() - started)))
+            int(max(1, rate * _CALL_SECONDS, min(_SLOW_CALL_STEPS, rate * _SLOW_CALL_SECONDS)))
         )
