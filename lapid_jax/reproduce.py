@@ -75,7 +75,8 @@ def _cell_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
     }
     if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
         changes["data.image_size"] = 224
-    changes |= (_QUICK if options.quick else {}) | dict(options.changes)
+    untrained = {"train.steps": 0} if method == "random_init" else {}
+    changes |= (_QUICK if options.quick else {}) | dict(options.changes) | untrained
     name = "-".join(
         [cell.data, cell.model, method, f"{cell.ways}way{cell.shots}shot", *options.presets, f"seed{seed}"]
     )

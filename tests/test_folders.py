@@ -56,6 +56,12 @@ def test_own_splits_are_kept_unless_they_share_classes(clean, tmp_path):
     assert contents(tmp_path / "own") == contents(clean)
 
 
+def test_the_archive_that_the_folders_came_from_is_no_class(clean, tmp_path):
+    before = contents(clean)
+    shutil.move(shutil.make_archive(tmp_path / "download", "zip", clean), clean)
+    assert contents(clean) == before
+
+
 def test_the_cache_notices_a_change(clean):
     before = contents(clean)
     picture(99).save(clean / "x/5_0.png")

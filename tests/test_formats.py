@@ -251,6 +251,16 @@ def test_a_missing_class_or_path_is_named(tmp_path):
         prepare("mini_imagenet", SHAPE)
 
 
+def test_mini_imagenet_takes_600_a_class_from_imagenets_tree(tmp_path):
+    class_folders(tmp_path, splits := benchmarks()["mini_imagenet"])
+    for index in range(610):
+        put(
+            tmp_path / "train" / splits["test"][0] / f"n{index}.JPEG",
+            png(np.array([[index % 256, index // 256]], np.uint8)),
+        )
+    assert open_data("mini_imagenet", str(tmp_path), SHAPE)["test"].counts.tolist() == [600] + [2] * 19
+
+
 def test_a_python_2_pickle(tmp_path):
     # {"data": np.array([255, 128], np.uint8)}, with its bytes as Python 2 strings.
     put(

@@ -3,6 +3,7 @@ import itertools
 import os
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import picture, tiny, write_classes
@@ -38,7 +39,8 @@ def test_any_number_of_unequal_classes_and_independent_queries(paper, finished_r
     probabilities = predictor.probabilities(queries)
     assert np.mean(probabilities.argmax(1) == labels) > 0.4
     np.testing.assert_allclose(probabilities.sum(1), 1, rtol=1e-5)
-    np.testing.assert_allclose(predictor.probabilities(queries[77]), probabilities[[77]], atol=1e-6)
+    for one in (queries[77], jnp.asarray(queries[77]), Image.fromarray(queries[77, ..., 0])):
+        np.testing.assert_allclose(predictor.probabilities(one), probabilities[[77]], atol=1e-6)
     np.testing.assert_allclose(predictor.probabilities(iter(queries[::-1])), probabilities[::-1], atol=1e-6)
 
 

@@ -4,8 +4,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest

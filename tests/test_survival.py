@@ -105,6 +105,9 @@ def test_a_run_is_never_overwritten_but_may_go_on(finished_run, tmp_path):
     assert_same_run(run, finished_run)
     assert train(tiny({"train.steps": 50}), run)["trained_steps"] == 50
     assert run_folder.read_metrics(run)[:-2] == run_folder.read_metrics(finished_run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(UserError, match="no readable checkpoint"):
+        train(tiny({"train.steps": 50}), run)
     (run / "config.json").unlink()
     with pytest.raises(UserError, match=r"no config\.json"):
         train(tiny(), run)

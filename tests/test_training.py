@@ -11,6 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lapid_jax import cli, run_folder
 from lapid_jax.config import NAMED, load_config
+from lapid_jax.data.images import ImageShape
+from lapid_jax.data.sources import open_data
 from lapid_jax.errors import UserError
 from lapid_jax.problems import PROBLEMS, Outcome, Problem, Tasks
 from lapid_jax.training import evaluate, export, load_trained, runtime, train
@@ -72,9 +74,14 @@ def test_evaluation_with_other_settings_has_its_own_file(copied_run):
         evaluate(copied_run, {"train.steps": 1})
 
 
-def test_classes_seen_in_training_are_never_scored(copied_run):
+def test_classes_seen_in_training_or_validation_are_never_scored(copied_run):
+    first, second = (open_data("glyphs", "", ImageShape(16, 1), seed)["test"].names for seed in (0, 1))
     protocol = evaluate(copied_run, {"data.split_seed": 1})["protocol"]
-    assert protocol["seen_classes_left_out"] > protocol["classes"] > 0
+    assert (
+        protocol["classes"]
+        == len(set(first) & set(second))
+        == len(second) - protocol["seen_classes_left_out"]
+    )
 
 
 def test_streaming_gives_the_same_run(finished_run, tmp_path, monkeypatch):
@@ -145,6 +152,11 @@ def test_pretraining_then_frozen_meta_training(tmp_path):
     assert meta["best/0/rule/generator/output_bias"].any()
 
 
+def test_random_init_is_scored_without_training(tmp_path):
+    results = train(tiny({"train.steps": 0}, ["random_init"]), tmp_path)
+    assert results["trained_steps"] == 0 and results["per_step"][0] < 0.5
+
+
 def test_released_protocol_is_an_ensemble_and_is_labelled(tmp_path, capsys):
     arguments = flags({"train.validate_every": 5, "rule.name": "sgd", "rule.steps": 1})
     assert cli.main(["train", "--preset=released", *arguments, f"--workdir={tmp_path}"]) == 0
@@ -162,6 +174,11 @@ def test_a_folder_run_refuses_changed_data(tmp_path):
     write_classes(data, "abcdefghij", count=4)
     with pytest.raises(UserError, match="data has changed"):
         train(config, tmp_path / "run")
+    before = (tmp_path / "run/results.json").read_text()
+    evaluate(tmp_path / "run")
+    assert (tmp_path / "run/results.json").read_text() == before and any(
+        tmp_path.glob("run/evaluations/*.json")
+    )
 
 
 @pytest.mark.parametrize("name", NAMED)
@@ -177,6 +194,8 @@ def test_named_configs_load(name):
         ("--config.train.steps=1.5", "whole number"),
         ("--config.episode.ways=1", "at least 2"),
         ("--config.train.learning_rate=nan", "finite"),
+        ("--config.rule.kd=0", "does not use rule.kd"),
+        ("--config.train.final_learning_rate=1", "above train.learning_rate"),
         ("--config.seed", "needs a value"),
         ("--config=omnigot", "did you mean 'omniglot'"),
         ("--config=nowhere.py", "does not exist"),

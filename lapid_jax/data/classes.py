@@ -11,13 +11,14 @@ from pathlib import Path
 
 from lapid_jax.data import formats
 from lapid_jax.data.formats import SPLIT_NAMES, Group
-from lapid_jax.data.images import Picture, is_image
+from lapid_jax.data.images import SUFFIXES, Picture, is_image
 from lapid_jax.data.tree import Parts, Tree, walk
 from lapid_jax.errors import UserError, some
 
 SPLITS = ("train", "val", "test")
 Classes = dict[str, list[Picture]]
 Splits = dict[str, Classes]
+_MINI_CLASS_SIZE = 600
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +51,21 @@ def benchmark_classes(name: str, tree: Tree, scratch: Path) -> Splits:
                         found["/".join(place[-length:])] += pictures
             missing = [label for labels in wanted.values() for label in labels if label not in found]
             if not missing:
-                return {split: {label: found[label] for label in wanted[split]} for split in SPLITS}
+                return {
+                    split: {label: _trimmed(name, found[label]) for label in wanted[split]}
+                    for split in SPLITS
+                }
             fewest_missing = min(fewest_missing, missing, key=len)
     raise UserError(f"{tree.root} lacks {len(fewest_missing)} class(es) of {name}: {some(fewest_missing)}")
+
+
+def _trimmed(name: str, pictures: list[Picture]) -> list[Picture]:
+    """mini-ImageNet has 600 images a class, where ImageNet's own folders have about 1,300."""
+    by_name = {picture.name: picture for picture in pictures if isinstance(picture, Path)}
+    if name != "mini_imagenet" or len(by_name) <= _MINI_CLASS_SIZE:
+        return pictures
+    # In reverse order, so that the training set's `n0…` files come before the validation set's `ILSVRC…`.
+    return [by_name[file] for file in sorted(by_name, reverse=True)[:_MINI_CLASS_SIZE]]
 
 
 def _numbered(name: str, groups: list[Group], root: Path) -> Splits:
@@ -87,7 +100,9 @@ def image_files(path: Path) -> Iterator[Path]:
 
 def own_classes(tree: Tree, scratch: Path) -> tuple[Classes, dict[str, set[str]]]:
     """A user's classes in sorted order, and the splits that each is filed under."""
-    tree.unpack(scratch)
+    # Beside class folders, an archive is the download that they came from, not one more class.
+    if len({parts[:-1] for parts, path in tree.files if path.suffix.lower() in SUFFIXES}) < 2:
+        tree.unpack(scratch)
     for reader in formats.readers("folder"):
         if groups := list(reader(tree, scratch)):
             break

@@ -1,6 +1,7 @@
 """The forms in which data sets are held. Each reader finds its own files in a tree and yields groups."""
 
 import collections
+import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapid_jax.data.images import Picture, is_image
+from lapid_jax.data.images import SUFFIXES, Picture, is_image
 from lapid_jax.data.pickles import load_pickle
 from lapid_jax.data.split_csv import read_split_csv
 from lapid_jax.data.tfds import read_prepared
@@ -18,6 +19,8 @@ from lapid_jax.errors import UserError
 
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _SPLIT = "(train|val|validation|test)"
+
+log = logging.getLogger(__name__)
 
 
 class Group(NamedTuple):
@@ -71,25 +74,32 @@ def image_folders(tree: Tree, scratch: Path) -> Iterator[Group]:
 
 def split_csvs(tree: Tree, scratch: Path) -> Iterator[Group]:
     """Images listed in `train.csv`, `val.csv` and `test.csv`."""
-    by_name = collections.defaultdict(list)
-    for parts, path in tree.files:
-        by_name[parts[-1]].append((parts, path))
+    by_ending: dict[Parts, dict[Parts, Path]] = collections.defaultdict(dict)
+    if any(parts[-1].lower().endswith(".csv") for parts, _ in tree.files):
+        for parts, path in tree.files:
+            for start in range(len(parts)):
+                by_ending[parts[start:]].setdefault(parts, path)
+    unlisted = {path for _, path in tree.files if path.suffix.lower() in SUFFIXES}
 
     def read(table: Path, split: str, scratch: Path) -> list[Group]:
         rows, paths = read_split_csv(table), []
         for line, name, label in rows:
             wanted = tuple(name.removeprefix("./").split("/"))
-            found = [(parts, path) for parts, path in by_name[wanted[-1]] if parts[-len(wanted) :] == wanted]
-            if len({parts for parts, _ in found}) > 1:
-                found = [(parts, path) for parts, path in found if label in parts]
-            if len({parts for parts, _ in found}) != 1:
+            found = by_ending.get((label, *wanted)) or by_ending.get(wanted, {})
+            if len(found) != 1:
                 raise UserError(
                     f"{table}, line {line}: {name} is missing from {tree.root}, or is there twice"
                 )
-            paths.append(found[0][1])
+            paths += found.values()
+        unlisted.difference_update(paths)
         return _grouped(split, [label for _, _, label in rows], paths)
 
-    return _each_file(rf"{_SPLIT}\.csv", read)(tree, scratch)
+    groups = list(_each_file(rf"{_SPLIT}\.csv", read)(tree, scratch))
+    if groups and unlisted:
+        log.warning(
+            "%d image(s) are in no CSV list, and are not used, such as %s", len(unlisted), min(unlisted).name
+        )
+    return iter(groups)
 
 
 def _mini_cache(path: Path, split: str, scratch: Path) -> list[Group]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from lapid_jax.errors import UserError, some
 
@@ -64,13 +64,17 @@ def read_image(picture: Picture, shape: ImageShape) -> np.ndarray:
                 raise Image.DecompressionBombError
             # A JPEG can be decoded at a fraction of its size. At three times the target it looks the same.
             image.draft(None, (3 * shape.size, 3 * shape.size))
+            image.load()
+            # Pillow writes the other tags out again, and fails on the malformed ones that cameras leave.
+            for tag in set(exif := image.getexif()) - {ExifTags.Base.Orientation}:
+                del exif[tag]
             ImageOps.exif_transpose(image, in_place=True)
             return _fit(image, shape)
     except Image.DecompressionBombError:
         raise UserError(f"{name} (over the limit of {MAX_PIXELS:,} pixels)") from None
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} (damaged, or not an image)") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except Exception as error:  # Decoders raise almost anything on a damaged file.
         raise UserError(f"{name} ({' '.join(str(error).split())})") from error
 
 

@@ -48,4 +48,6 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[int]]:
             ]
             if all(found):
                 return number, delimiter, [columns[0] for columns in found]
-    raise UserError(f"{path} needs a header row with the columns filename and label")
+    raise UserError(
+        f"{path} needs a header row with the columns filename and label; if it lists no images, move it away"
+    )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from PIL import Image, ImageOps
 
 from lapid_jax.config import override
 from lapid_jax.data.classes import image_files, own_classes
@@ -41,12 +42,17 @@ class Prediction(NamedTuple):
 
 
 def _pictures(images: Images) -> Iterator[Picture]:
-    single = isinstance(images, str | os.PathLike | bytes) or (
-        isinstance(images, np.ndarray) and (images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4))
+    shape = getattr(images, "shape", ())
+    single = (
+        isinstance(images, str | os.PathLike | bytes | Image.Image)
+        or len(shape) == 2
+        or (len(shape) == 3 and shape[2] <= 4)
     )
     for item in [images] if single else images:  # type: ignore[union-attr]
         if isinstance(item, str | os.PathLike):
             yield from image_files(Path(item))
+        elif isinstance(item, Image.Image):
+            yield np.asarray(ImageOps.exif_transpose(item).convert("RGBA"))
         else:
             yield item if isinstance(item, bytes) else np.asarray(item)
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from lapid_jax import rules
+from lapid_jax.configs import defaults
 from lapid_jax.errors import UserError, choose, some
 from lapid_jax.inner_loop import InnerStep, adapt
 
@@ -18,14 +19,18 @@ Params = dict[str, jax.Array]
 RULES: dict[str, Callable[..., rules.Rule]] = {
     name: getattr(rules, name) for name in rules.__all__ if name not in ("Rule", "fixed")
 }
+# The loop's own keys, and those that the `paper` preset sets whatever the method.
+_ANY_RULE = {"name", "steps", "first_order", "remat", "generated", "inputs"}
 
 
 def make_rule(settings: ConfigDict) -> rules.Rule:
     """The rule `settings.name`, given those settings that its function takes."""
     factory = choose("rule", settings.name, RULES)
-    return factory(
-        **{name: settings[name] for name in inspect.signature(factory).parameters if name in settings}
-    )
+    taken, usual = inspect.signature(factory).parameters, defaults.get_config().rule
+    for name in sorted(set(settings) - set(taken) - _ANY_RULE):
+        if settings[name] != usual[name]:
+            raise UserError(f"the rule {settings.name} does not use rule.{name}")
+    return factory(**{name: settings[name] for name in taken if name in settings})
 
 
 @dataclasses.dataclass(frozen=True)

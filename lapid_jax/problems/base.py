@@ -1,6 +1,6 @@
 """What the trainer needs to know of a problem."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,8 @@ import numpy as np
 
 Weights = dict[str, Any]
 """Everything that a run learns. `"rule"` is the inner rule's part; `"stats"` is averaged, not optimised."""
+Seen = Mapping[str, Sequence[str]]
+"""The classes that weights have been trained on (`"train"`) and chosen on (`"val"`)."""
 
 
 class Tasks(NamedTuple):
@@ -48,7 +50,7 @@ class Problem(NamedTuple):
     """Arrays for the report's figures, saved in the run folder. It runs outside `jit`."""
     protocol: Mapping[str, Any] = {}
     """What a reader of the score needs to know."""
-    classes: tuple[str, ...] = ()
-    """The names of the training classes."""
+    classes: Mapping[str, Sequence[str]] = {}
+    """The names of the `"train"` and `"val"` classes."""
     digest: str = ""
     """Identifies the training and validation data."""

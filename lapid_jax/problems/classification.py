@@ -11,13 +11,14 @@ import optax
 from ml_collections import ConfigDict
 
 from lapid_jax.data import episodes
+from lapid_jax.data.classes import benchmarks
 from lapid_jax.data.episodes import Episode
 from lapid_jax.data.sources import open_data
 from lapid_jax.data.store import Split
 from lapid_jax.errors import UserError
 from lapid_jax.models.heads import init_linear
 from lapid_jax.problems.adaptation import blend_step_losses
-from lapid_jax.problems.base import Outcome, Problem, Tasks, Weights
+from lapid_jax.problems.base import Outcome, Problem, Seen, Tasks, Weights
 from lapid_jax.problems.classifier import Classifier
 
 _INSPECTED_TASKS = 4
@@ -81,13 +82,13 @@ def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
 
 
 def classification(
-    config: ConfigDict, seen: Collection[str] = (), splits: Collection[str] = ("train", "val", "test")
+    config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = ("train", "val", "test")
 ) -> Problem:
     """Meta-learning on episodes.
 
     Args:
         config: The run's config.
-        seen: Classes that the weights were trained on, which are kept out of validation and test.
+        seen: Kept out of every later split.
         splits: Those that will be used, and so must be large enough.
     """
     classifier = Classifier.from_config(config)
@@ -96,7 +97,11 @@ def classification(
     if released and config.model.norm != "batch":
         raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
     data = _open(config, classifier)
-    usable = {name: split if name == "train" else split.without(set(seen)) for name, split in data.items()}
+    trained_on, chosen_on = (set((seen or {}).get(name, ())) for name in ("train", "val"))
+    barred = {"train": set(), "val": trained_on, "test": trained_on | chosen_on}
+    usable = {name: split.without(barred[name]) for name, split in data.items()}
+    # Files that only number their classes hide the names, but the benchmark's list still has them.
+    listed = benchmarks().get(config.data.name) or {name: split.names for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
         episodes.check_split(usable[name], name, ways, shots + queries)
@@ -135,17 +140,20 @@ def classification(
             "images": int(scored.counts.sum()),
             "digest": scored.digest,
             "seen_classes_left_out": len(whole.names) - len(scored.names),
+            "contaminated": bool(
+                barred[config.eval.split] & (set(listed[config.eval.split]) - set(whole.names))
+            ),
             "distinct_classes": not released,
             "normalisation": config.model.norm,
             "transductive": config.model.norm == "batch",
         },
-        classes=tuple(data["train"].names),
+        classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
         digest=data["train"].digest + data["val"].digest,
     )
 
 
 def supervised(
-    config: ConfigDict, seen: Collection[str] = (), splits: Collection[str] = ("train", "val", "test")
+    config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = ("train", "val", "test")
 ) -> Problem:
     """Ordinary classification of all training classes, validated and tested on episodes."""
     episodic = classification(config, seen, set(splits) - {"train"})

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from lapid_jax.errors import UserError
+from lapid_jax.files import flush
 
 _KEPT = 2
 
@@ -70,7 +71,8 @@ def _checkpointer() -> Any:
     )
 
 
-def _newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, whether or not they are whole."""
     return sorted(
         (path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: -int(path.name)
     )
@@ -88,8 +90,10 @@ def save(folder: Path, step: int, checkpoint: Checkpoint) -> None:
         _checkpointer().save(
             scratch / "new", {name.replace("/", "|"): array for name, array in arrays.items()}
         )
+        for path in scratch.rglob("*"):
+            flush(path)
         (scratch / "new").rename(folder / str(step))
-        for old in _newest_first(folder)[_KEPT:]:
+        for old in newest_first(folder)[_KEPT:]:
             old.rename(scratch / old.name)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         reason = str(error).partition("[source")[0].strip()[-200:]
@@ -100,11 +104,12 @@ def save(folder: Path, step: int, checkpoint: Checkpoint) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def load_newest(folder: Path, set_aside: bool = False) -> Checkpoint | None:
-    """The newest checkpoint that verifies. With `set_aside`, damaged ones are renamed to free their step."""
-    for path in _newest_first(folder):
+def load_newest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that verifies."""
+    for path in newest_first(folder):
+        checkpointer = _checkpointer()
         try:
-            stored = _checkpointer().restore(path.absolute())
+            stored = checkpointer.restore(path.absolute())
             arrays = {name.replace("|", "/"): np.asarray(array) for name, array in stored.items()}
             if arrays.pop("digest").tobytes() != _digest(arrays):
                 raise ValueError("its checksum is wrong")
@@ -112,6 +117,11 @@ def load_newest(folder: Path, set_aside: bool = False) -> Checkpoint | None:
             return Checkpoint(arrays, record)
         except Exception as error:  # Damage can surface as any error, in any of Orbax's layers.
             log.warning("skipping the damaged checkpoint %s (%s)", path, " ".join(str(error).split())[:100])
-            if set_aside:
-                path.replace(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=folder))
     return None
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """Renames the damaged checkpoints past the one that a run resumes from, to free their steps."""
+    for path in newest_first(folder):
+        if int(path.name) > step:
+            path.replace(tempfile.mkdtemp(prefix=f"{path.name}.damaged-", dir=folder))

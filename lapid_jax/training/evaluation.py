@@ -40,7 +40,7 @@ def ensemble_size(config: ConfigDict) -> int:
 
 def make_problem(config: ConfigDict, history: Mapping[str, Any], splits: tuple[str, ...]) -> Problem:
     """The config's problem, with the classes that the weights have seen kept out of its scores."""
-    return choose("problem", config.problem, PROBLEMS)(config, history["seen_classes"], splits)
+    return choose("problem", config.problem, PROBLEMS)(config, history["seen"], splits)
 
 
 def _best_rate(config: ConfigDict, trained: Trained, models: list[Weights]) -> float:
@@ -76,9 +76,11 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
             "name": config.protocol,
             "split": config.eval.split,
             "models": len(models),
+            "digest": "",
             **problem.protocol,
             "pretrained": trained.record["pretrained"],
-            "contaminated": bool(trained.record["pretrained"]) and config.data.name in _OVERLAP_WITH_IMAGENET,
+            "contaminated": problem.protocol.get("contaminated", False)
+            or (bool(trained.record["pretrained"]) and config.data.name in _OVERLAP_WITH_IMAGENET),
         },
         "trained_steps": trained.record["step"],
         "chosen": trained.record["best"][: len(models)],
@@ -98,6 +100,10 @@ def evaluation_config(trained: ConfigDict, changes: Mapping[str, Any]) -> Config
     config = override(
         trained, {"eval.seed" if key == "seed" else key: v for key, v in flatten(changes).items()}
     )
+    if config.data.name != trained.data.name and "data.path" not in flatten(changes):
+        config.data.path = ""
+    elif config.data.path:
+        config.data.path = str(Path(config.data.path).expanduser().absolute())
     for key in run_folder.differences(trained, config):
         if key in _SETTLED or key.startswith("train."):
             raise UserError(f"{key} is settled by training, and cannot change in an evaluation")
@@ -119,11 +125,24 @@ def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[
         as_trained = override(config, {"rule.steps": trained.config.rule.steps})
         like = shapes_of(make_problem(as_trained, trained.record, ()).init)
         like.pop("classes", None)
+        if jax.tree.leaves(like["rule"]) and config.rule.learning_rate != trained.config.rule.learning_rate:
+            raise UserError(
+                "this rule has learned its rates, so rule.learning_rate cannot change in an evaluation"
+            )
     with runtime.precision(config.precision):
         results = score_run(config, trained, like)
     if runtime.is_leader() and Path(run).is_dir() and trained.record["step"] == config.train.steps:
+        path = run_folder.results_path(Path(run), trained.config, config)
+        if (
+            path.exists()
+            and run_folder.read_json(path)["protocol"]["digest"] != results["protocol"]["digest"]
+        ):
+            # The same settings on images that have since changed.
+            path = Path(
+                run, run_folder.EVALUATIONS, f"{path.stem}-data-{results['protocol']['digest'][:8]}.json"
+            )
         try:
-            run_folder.write_json(run_folder.results_path(Path(run), trained.config, config), results)
+            run_folder.write_json(path, results)
         except OSError as error:
             log.warning("the result was not saved: %s", error)
     return results

@@ -75,6 +75,10 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
     config, folder = override(config), Path(workdir)
     if config.data.path:
         config.data.path = str(Path(config.data.path).expanduser().absolute())
+        if folder.resolve().is_relative_to(Path(config.data.path).resolve()) and config.data.name == "folder":
+            raise UserError(
+                f"{folder} is inside data.path, where it would be a class; choose another --workdir"
+            )
     runtime.start(config.train.meta_batch)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.precision(config.precision))
@@ -84,9 +88,9 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
                 run_folder.check_compatible(folder, config)
                 stack.enter_context(run_folder.locked(folder))
                 run_folder.check_compatible(folder, config)  # Another process may have got there in between.
-                checkpoint = checkpoints.load_newest(folder / run_folder.CHECKPOINTS, set_aside=True)
+                checkpoint = _resume_point(folder)
         problem, outer, progress = _begin(config, folder, checkpoint)
-        done = progress.record["step"] == config.train.steps and progress.best
+        done = progress.record["step"] == config.train.steps and bool(progress.best)
         if runtime.from_leader(np.bool_(done and (folder / run_folder.RESULTS).exists())):
             log.info("%s is finished already", folder)
             return runtime.json_from_leader(lambda: run_folder.read_json(folder / run_folder.RESULTS))
@@ -98,7 +102,9 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
                         stale.with_suffix(f".json.step{run_folder.read_json(stale)['trained_steps']}")
                     )
                 run_folder.write_json(folder / run_folder.CONFIG, run_folder.stored_form(config))
-                journal.rewind(folder, progress.record["step"] if checkpoint else -1)
+                resumed = progress.record["step"] if checkpoint else -1
+                checkpoints.set_aside_after(folder / run_folder.CHECKPOINTS, resumed)
+                journal.rewind(folder, resumed)
         if not done:
             _run(config, folder, problem, outer, progress)
         results = score_run(config, Trained(config, *progress.checkpoint()), progress.best[0])
@@ -106,6 +112,17 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
             run_folder.write_inspection(folder, problem.inspect(progress.best[0]))
             run_folder.write_json(folder / run_folder.RESULTS, results)
         return results
+
+
+def _resume_point(folder: Path) -> checkpoints.Checkpoint | None:
+    """The newest good checkpoint. Starting afresh is allowed only where it costs one checkpoint's work."""
+    stored = folder / run_folder.CHECKPOINTS
+    checkpoint = checkpoints.load_newest(stored)
+    if not checkpoint and (
+        (folder / run_folder.RESULTS).exists() or len(checkpoints.newest_first(stored)) > 1
+    ):
+        raise UserError(f"{folder} holds a run but no readable checkpoint; choose another --workdir")
+    return checkpoint
 
 
 def _begin(
@@ -127,7 +144,10 @@ def _begin(
             state, best = jax.device_get(begin(stream_key(config.seed, "init"))), []
             state = state._replace(weights=warm_start(state.weights, origin))
             record = history | {"step": 0, "elapsed_seconds": 0.0, "best": [], "data_digest": problem.digest}
-            record["seen_classes"] = sorted({*history["seen_classes"], *problem.classes})
+            record["seen"] = {
+                split: sorted({*names, *problem.classes.get(split, ())})
+                for split, names in history["seen"].items()
+            }
         else:
             like = jax.eval_shape(begin, jax.random.key(0))
             tree = {"state": like, "best": [like.weights] * len(record["best"])}

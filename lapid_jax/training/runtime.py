@@ -42,6 +42,9 @@ def start(tasks: int = 1) -> None:
         jax.distributed.initialize(
             os.environ.get("LAPID_COORDINATOR"), int(count) if count else None, int(index) if index else None
         )
+    # JAX passes over "cuda" in silence where it sees no NVIDIA device.
+    if os.environ.get("JAX_PLATFORMS", "").startswith("cuda") and jax.default_backend() == "cpu":
+        raise UserError("JAX_PLATFORMS asks for a GPU, and none was found")
 
 
 def mesh() -> Mesh:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from lapid_jax.errors import UserError
 from lapid_jax.problems import Problem, Weights
 from lapid_jax.training.feed import Batch, Feed
 
@@ -38,6 +39,10 @@ class TrainState(NamedTuple):
 
 def gradient_outer(problem: Problem, settings: ConfigDict) -> Outer:
     """AdamW on the mean meta-gradient, with clipping and cosine decay."""
+    if settings.final_learning_rate > settings.learning_rate:
+        raise UserError(
+            f"train.final_learning_rate ({settings.final_learning_rate}) is above train.learning_rate; lower it too"
+        )
     total = max(settings.steps, 1)
 
     def learns(name: str) -> bool:

@@ -26,7 +26,7 @@ class Trained(NamedTuple):
     arrays: dict[str, np.ndarray]
     """The models that were best on validation, under `best/0/`, `best/1/` and so on."""
     record: dict[str, Any]
-    """`step`, `best` (each model's `step` and `score`), `seen_classes` and `pretrained`."""
+    """`step`, `best` (each model's `step` and `score`), `seen` (class names by split) and `pretrained`."""
 
     def models(self, like: Weights) -> list[Weights]:
         """The stored models, best first, as trees shaped like `like`."""

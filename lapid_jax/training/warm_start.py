@@ -13,6 +13,8 @@ from lapid_jax.problems import Weights
 from lapid_jax.training import checkpoints
 from lapid_jax.training.trained import load_trained
 
+_NOTHING_SEEN: dict[str, list[str]] = {"train": [], "val": []}
+
 
 class Origin(NamedTuple):
     """Weights to start from, and what they have seen."""
@@ -30,13 +32,13 @@ def load_origin(config: ConfigDict) -> Origin:
             raise UserError(
                 "model.norm=frozen needs stored statistics: set model.init_from to pre-trained weights"
             )
-        return Origin({}, {"seen_classes": [], "pretrained": ""})
+        return Origin({}, {"seen": _NOTHING_SEEN, "pretrained": ""})
     path = Path(source)
     if path.is_file() or (path / run_folder.CHECKPOINTS).exists() or (path / run_folder.METRICS).exists():
         trained = load_trained(path)
         name, history = (
             trained.config.model.name,
-            {key: trained.record[key] for key in ("seen_classes", "pretrained")},
+            {key: trained.record[key] for key in ("seen", "pretrained")},
         )
         arrays = {key.removeprefix("best/0/"): array for key, array in trained.arrays.items()}
         method = (
@@ -50,7 +52,7 @@ def load_origin(config: ConfigDict) -> Origin:
         same_method = not set(method) & set(run_folder.differences(trained.config, config))
     else:
         pretrained = load_pretrained(source)
-        name, history = pretrained.backbone, {"seen_classes": [], "pretrained": pretrained.name}
+        name, history = pretrained.backbone, {"seen": _NOTHING_SEEN, "pretrained": pretrained.name}
         arrays, same_method = checkpoints.named_arrays(pretrained.weights), False
     if name != config.model.name:
         raise UserError(f"{source} holds a {name}, but model.name is {config.model.name}")
