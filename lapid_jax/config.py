@@ -36,6 +36,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     "episode.shots": (1, 1000),
     "episode.queries": (1, 1000),
     "rule.steps": (0, 10_000),
+    "rule.rank": (1, 1000),
+    "model.hidden": (1, 100_000),
     "rule.decay": (0, 1),
     "rule.learning_rate": (1e-12, math.inf),
     "eval.episodes": (2, 10**7),

@@ -22,7 +22,7 @@ def problem_and_task(changes=None, presets=()):
     )
 
 
-@pytest.mark.parametrize("presets", [[], ["paper"], ["maml++"], ["anil"], ["protonet"]], ids=str)
+@pytest.mark.parametrize("presets", [[], ["paper"], ["maml++"], ["anil"], ["modgrad"], ["protonet"]], ids=str)
 def test_meta_gradient_is_exact_and_reaches_every_array(presets, float64):
     problem, weights, task = problem_and_task({"episode.shots": 2}, presets)
     # Noise breaks the ties that a blank background makes in max pooling.

@@ -16,6 +16,8 @@ from lapid_jax.rules.packing import Packing
 # ALFA's detached input is, by design, invisible to the meta-gradient.
 BATTERY = {name: make() for name, make in RULES.items()} | {
     "alfa": rules.alfa(detach=False),
+    "modgrad": rules.modgrad(0.02, context=16),
+    "modgrad+pid": rules.modgrad(0.02, context=16, modulated=["hidden"], then_pid=True),
     "lapid++": rules.lapid(accumulate=False),
     "paper": rules.lapid(
         steps=2, generated="id", terms="pi", inputs=("weight_mean", "weight_variance", "gradient_mean")
@@ -74,6 +76,38 @@ def test_generated_gains_reach_their_own_layer_and_term():
         dict(zip("ab", 2 * jax.nn.sigmoid(x), strict=True)) for x in jnp.array([[1.0, -1.0], [2.0, 0.0]])
     )
     chex.assert_trees_all_close(run(rule.optimizer(learned)), run(lapid_jax.pid(0.01, 1, ki, kd)), atol=1e-6)
+
+
+def test_modgrad_follows_its_equations(float64):
+    params = optax.tree.cast(PARAMS, np.float64)
+    rule = rules.modgrad(0.1, rank=2, context=4, modulated=["a"])
+    learned, grads = rule.init(jax.random.key(0), params), jax.grad(loss)(params)
+
+    def stepped(context):
+        first, second = (
+            np.einsum(
+                "h,hks->ks",
+                np.maximum(context @ s["hidden_kernel"] + s["hidden_bias"], 0),
+                s["output_kernel"],
+            )
+            + s["output_bias"]
+            for s in jax.device_get(learned["a"])
+        )
+        attention = np.exp(first[:, 0] + second[:, 0])
+        modulator = sum(
+            a * np.outer(h2, h1)
+            for a, h1, h2 in zip(attention / attention.sum(), first[:, 1:], second[:, 1:], strict=True)
+        )
+        return {
+            "a": params["a"] - 0.1 * np.maximum(modulator, 0) * grads["a"],
+            "b": params["b"] - 0.1 * grads["b"],
+        }
+
+    context = np.array([(loss(stepped(-nudge)) - loss(stepped(nudge))) / 2e-6 for nudge in 1e-6 * np.eye(4)])
+    assert np.abs(context).max() > 0.01
+    chex.assert_trees_all_close(
+        lapid_jax.adapt(loss, params, rule.optimizer(learned), 1), stepped(context), atol=1e-6
+    )
 
 
 def test_layer_statistics_match_numpy():

@@ -97,7 +97,7 @@ def toy_steps(loss, meta_batch, task_slice=0):
         "m", True, {}, None, lambda w, task, _: (loss(w["rule"], task), Outcome(task)), None, None
     )
     outer, feed = (
-        gradient_outer(problem, tiny().train),
+        gradient_outer(problem.loss, tiny().train),
         Feed(tasks, jax.random.key(0), meta_batch, task_slice, "auto"),
     )
     state = runtime.replicate(initial_state({"rule": jnp.ones(())}, outer))

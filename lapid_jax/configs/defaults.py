@@ -7,7 +7,8 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "seed": 0,
-            "problem": "classification",  # Or "supervised": ordinary training on all training classes.
+            # Or "regression", "reinforcement", or "supervised": ordinary training on all training classes.
+            "problem": "classification",
             "protocol": "standard",  # Or "released": sample and score as LA-PID's released code does.
             "precision": "float32",  # Of matrix products. Or "tensorfloat32" or "bfloat16".
             "data": {
@@ -26,6 +27,7 @@ def get_config() -> ConfigDict:
             "model": {
                 "name": "conv4",
                 "filters": 0,  # Of the first block. 0 is the backbone's usual number.
+                "hidden": (40, 40),  # Widths of the perceptron, in regression and reinforcement learning.
                 "head": "cosine",  # Or "prototype", "zero" or "learned".
                 "norm": "support",  # Or "batch" or "frozen".
                 "adapt": ("*",),  # Patterns for the parameters that the inner loop changes.
@@ -37,6 +39,7 @@ def get_config() -> ConfigDict:
                 "steps": 5,
                 "first_order": False,
                 "remat": "auto",  # Or "always" or "never".
+                "noise": 0.0,  # Standard deviation of Gaussian noise on the inner gradients.
                 # Each rule takes those of the rest that its function names.
                 "learning_rate": 0.01,
                 "decay": 0.9,
@@ -44,6 +47,9 @@ def get_config() -> ConfigDict:
                 "ki": 1.0,
                 "kd": 1.0,
                 "accumulate": True,
+                "rank": 5,
+                "modulated": ("*",),
+                "then_pid": False,
                 "terms": "pid",
                 "generated": "pid",
                 "inputs": (
@@ -62,6 +68,7 @@ def get_config() -> ConfigDict:
                 "final_learning_rate": 0.0,
                 "weight_decay": 0.0,
                 "clip_norm": 10.0,  # 0 turns clipping off.
+                "max_kl": 0.01,  # TRPO's limit, which takes the place of those four in reinforcement learning.
                 "multi_step_loss": 0.0,  # The share of training over which every step's query loss fades out.
                 "learn_init": True,  # False learns only the rule.
                 "task_slice": 0,  # Tasks that a device works on at once. 0 chooses by back end.
@@ -75,6 +82,7 @@ def get_config() -> ConfigDict:
                 "val_episodes": 200,
                 "seed": 0,  # Apart from `seed`, so that all runs meet the same episodes.
                 "split": "test",  # Use "val" while tuning.
+                "extra_steps": 0,  # Updates past rule.steps, at half the rate, in reinforcement learning.
                 "rates": (),  # Inner rates to choose among on validation classes, for a fixed rule.
             },
         }

@@ -47,6 +47,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "meta_sgd": _MAML | {"rule.name": "meta_sgd"},
     "alfa": _MAML | {"rule.name": "alfa"},
     "anil": _MAML | {"model.adapt": ("head/*",)},
+    # As released: one step on the last two blocks of a 64-filter Conv-4.
+    "modgrad": {
+        "rule.name": "modgrad",
+        "rule.steps": 1,
+        "rule.learning_rate": 0.1,
+        "model.filters": 64,
+        "model.head": "learned",
+        "model.adapt": ("backbone/block[34]*", "head/*"),
+        "train.learning_rate": 0.001,
+        "train.meta_batch": 3,
+    },
     "protonet": {"rule.name": "sgd", "rule.steps": 0, "model.head": "prototype", "model.adapt": ("head/*",)},
     "pretrain": _SUPERVISED | {"rule.name": "sgd", "rule.steps": 0, "model.head": "cosine"},
     "baseline": _SUPERVISED | _FINETUNE | {"model.head": "zero"},

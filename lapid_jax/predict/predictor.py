@@ -185,10 +185,13 @@ def _fit_pretrained(
 def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int) -> tuple[ImageShape, Any]:
     trained = load_trained(source)
     config = trained.config
+    if config.problem in ("regression", "reinforcement"):
+        raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
     model = trained.models(shapes_of(functools.partial(as_trained.init, ways=config.episode.ways)))[0]
     # Queries never share statistics, and a head learned for fixed labels gives way to class means.
     changes = {
+        "rule.noise": 0,
         "model.norm": "support" if config.model.norm == "batch" else config.model.norm,
         "model.head": "cosine" if config.model.head == "learned" else config.model.head,
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from ml_collections import ConfigDict
 
 from lapid_jax import rules
@@ -17,10 +18,10 @@ from lapid_jax.inner_loop import InnerStep, adapt
 
 Params = dict[str, jax.Array]
 RULES: dict[str, Callable[..., rules.Rule]] = {
-    name: getattr(rules, name) for name in rules.__all__ if name not in ("Rule", "fixed")
+    name: getattr(rules, name) for name in rules.__all__ if name not in ("Rule", "fixed", "scale_by_modgrad")
 }
 # The loop's own keys, and those that the `paper` preset sets whatever the method.
-_ANY_RULE = {"name", "steps", "first_order", "remat", "generated", "inputs"}
+_ANY_RULE = {"name", "steps", "first_order", "remat", "noise", "generated", "inputs"}
 
 
 def make_rule(settings: ConfigDict) -> rules.Rule:
@@ -42,13 +43,22 @@ class Adaptation:
     patterns: tuple[str, ...]
     first_order: bool
     remat: bool
+    noise: float
+    """The standard deviation of Gaussian noise on every entry of the inner gradients."""
 
     @classmethod
     def from_config(cls, config: ConfigDict, large: bool) -> "Adaptation":
         """`large` says that keeping every step's activations would take much memory."""
         settings = config.rule
         remat = settings.remat == "always" or (settings.remat == "auto" and large)
-        return cls(make_rule(settings), settings.steps, config.model.adapt, settings.first_order, remat)
+        return cls(
+            make_rule(settings),
+            settings.steps,
+            config.model.adapt,
+            settings.first_order,
+            remat,
+            settings.noise,
+        )
 
     def adapts(self, name: str) -> bool:
         """Whether the inner loop changes that parameter."""
@@ -64,15 +74,34 @@ class Adaptation:
         self,
         learned: Any,
         params: Params,
-        loss_fn: Callable[[Params], tuple[jax.Array, Any]],
+        loss_fn: Callable[[Params, Any], tuple[jax.Array, Any]],
         probe: Callable[[Params, InnerStep], Any],
+        noise: jax.Array,
+        inputs: Any = None,
     ) -> tuple[Params, Any]:
-        """All parameters after adapting, and `probe(all_parameters_before_the_step, step)` for each step."""
+        """All parameters after adapting, and `probe(all_parameters_before_the_step, step)` for each step.
+
+        `loss_fn` also gets the step's row of `inputs`. `noise` is key data.
+        """
+
+        def loss(part: Params, step_input: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            key, row = step_input
+            value, aux = loss_fn(params | part, row)
+            if self.noise:
+                # A term worth zero whose gradient is the noise, so that a rule's own look-ahead meets it too.
+                tilt = self.noise * optax.tree.vdot(optax.tree.random_like(key, part), part)
+                value += tilt - jax.lax.stop_gradient(tilt)
+            return value, aux
+
         adapted, probed = adapt(
-            lambda part: loss_fn(params | part),
+            loss,
             self.adapted_part(params),
             self.rule.optimizer(learned),
             self.steps,
+            inputs=(
+                jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(noise), 2**31), self.steps),
+                inputs,
+            ),
             has_aux=True,
             probe=lambda step: probe(params | step.params, step),
             first_order=self.first_order,

@@ -30,6 +30,19 @@ class Outcome(NamedTuple):
     """A new observation of `weights["stats"]`."""
 
 
+class PolicySearch(NamedTuple):
+    """A loss that comes from rollouts, and so holds only near the weights that made them."""
+
+    collect: Callable[[Weights, Any], tuple[Any, jax.Array]]
+    """`collect(weights, task)` gives the experience, and the metric."""
+    distribution: Callable[[Weights, Any], Any]
+    """`distribution(weights, experience)`: the adapted policy's, at the final observations."""
+    loss: Callable[[Any, Any], jax.Array]
+    """`loss(distribution, experience)`."""
+    divergence: Callable[[Any, Any, Any], jax.Array]
+    """`divergence(old_distribution, new_distribution, experience)`: the mean KL."""
+
+
 class Problem(NamedTuple):
     """How tasks are sampled and scored. All functions are pure and see one task."""
 
@@ -38,7 +51,7 @@ class Problem(NamedTuple):
     tasks: Mapping[str, Tasks]
     """For `"train"`, `"val"` and `"test"`."""
     init: Callable[[jax.Array], Weights]
-    loss: Callable[[Weights, Any, jax.Array], tuple[jax.Array, Outcome]]
+    loss: Callable[[Weights, Any, jax.Array], tuple[jax.Array, Outcome]] | PolicySearch
     """`loss(weights, task, share_of_training_done)`."""
     outputs: Callable[[Weights, Any, bool], jax.Array]
     """`outputs(weights, task, every_step)`: the predictions after each inner step from 0, or just the last."""

@@ -117,6 +117,7 @@ class Classifier:
         labels: jax.Array,
         ways: int,
         probe: Callable[[Fitted, InnerStep], Any] = lambda fitted, step: None,
+        noise: jax.Array | None = None,
     ) -> tuple[Fitted, Any]:
         """Adapts to a support set. Also returns `probe` of the classifier before each step."""
         support, one_hot = self.prepare(images), jax.nn.one_hot(labels, ways)
@@ -127,13 +128,17 @@ class Classifier:
             moved = self._adapts_backbone(weights)
             return self.encode(_nested(params)["backbone"], support, stored) if moved else initial
 
-        def loss(params: Params) -> tuple[jax.Array, Any]:
+        def loss(params: Params, _: Any) -> tuple[jax.Array, Any]:
             features, stats = encode(params)
             return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
         start = _flat(weights["backbone"], self.head.start(weights["head"], initial[0], one_hot))
         params, probed = self.adaptation.run(
-            weights["rule"], start, loss, lambda current, step: probe(Fitted(current, step.aux), step)
+            weights["rule"],
+            start,
+            loss,
+            lambda current, step: probe(Fitted(current, step.aux), step),
+            jax.random.key_data(jax.random.key(0)) if noise is None else noise,
         )
         return Fitted(params, encode(params)[1]), probed
 
@@ -162,7 +167,7 @@ class Classifier:
     def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool) -> jax.Array:
         """An episode's logits after each inner step from 0, or after just the last, on a leading axis."""
         encode = self._query_encoder(task.query, ways)
-        fit = functools.partial(self.fit, weights, task.support, task.support_labels, ways)
+        fit = functools.partial(self.fit, weights, task.support, task.support_labels, ways, noise=task.noise)
         if not self._adapts_backbone(weights):
             # Only the head moves, so the queries pass through the backbone once.
             fitted, heads = fit(

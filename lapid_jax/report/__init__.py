@@ -26,7 +26,16 @@ def report(runs: Sequence[str | Path], output: str | Path | None = None) -> str:
     paths = [Path(run) for run in runs]
     rows = collect(paths)
     folder = Path(output) if output else (paths[0] if paths[0].is_dir() else paths[0].parent) / "report"
-    names = ("table.*", "accuracy.png", "inner_steps.png", "training.png", "tsne.png", "gains-*.png")
+    names = (
+        "table.*",
+        "accuracy.png",
+        "inner_steps.png",
+        "training.png",
+        "tsne.png",
+        "fits.png",
+        "trajectories.png",
+        "gains-*.png",
+    )
     earlier = [path for name in names for path in folder.glob(name)]
     if earlier and not (folder / _MARK).exists():
         raise UserError(f"{earlier[0]} is not from `lapid report`; choose another --output")

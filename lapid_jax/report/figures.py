@@ -1,17 +1,19 @@
 """The paper's figures, drawn for any runs."""
 
 import collections
+import itertools
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
 from lapid_jax import run_folder
 from lapid_jax.report.drawing import panels
-from lapid_jax.report.rows import Row, task_name
+from lapid_jax.report.rows import Row
 from lapid_jax.report.summary import protocol_label
 from lapid_jax.text import printable
 
@@ -26,7 +28,13 @@ def _label(row: Row) -> str:
 
 def _title(row: Row) -> str:
     protocol = textwrap.fill(printable(protocol_label(row.first["protocol"])), 55)
-    return f"{task_name(row.cell)}, {row.cell.model}\n{protocol}"
+    return f"{row.task}, {row.cell.model}\n{protocol}"
+
+
+def _scale(row: Row) -> tuple[str, float, str]:
+    """The metric, the factor to show it by, and an axis label."""
+    metric = row.first["metric"]
+    return (metric, 100, "accuracy (%)") if metric == "accuracy" else (metric, 1, metric)
 
 
 def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], None]) -> None:
@@ -41,38 +49,45 @@ def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], N
 
 
 def _bars(axis: Any, rows: list[Row]) -> None:
-    scores, intervals = ([100 * row.values(key).mean() for row in rows] for key in ("accuracy", "ci95"))
+    metric, factor, unit = _scale(rows[0])
+    scores, intervals = ([factor * row.values(key).mean() for row in rows] for key in (metric, "ci95"))
     bars = axis.barh(
         range(len(rows)), scores, 0.6, xerr=intervals, color="#9ecae1", tick_label=list(map(_label, rows))
     )
-    axis.bar_label(bars, fmt="%.1f", label_type="center")
+    axis.bar_label(bars, fmt="%.3g", label_type="center")
     if published := [(100 * row.published, index) for index, row in enumerate(rows) if row.published]:
         axis.plot(*zip(*published, strict=True), "D", color="C3", label="published")
         axis.legend(loc="lower right")
-    axis.set(xlim=(0, 100), ylim=(len(rows), -1), xlabel="accuracy (%)")
+    axis.set(xlim=(0, 100) if metric == "accuracy" else None, ylim=(len(rows), -1), xlabel=unit)
 
 
 def _curves(axis: Any, rows: list[Row]) -> None:
+    metric, factor, unit = _scale(rows[0])
     for index, row in enumerate(rows):
         logs = [run_folder.read_metrics(result.folder) for result in row.results]
         for key, style in (
-            ("accuracy", {"alpha": 0.35}),
-            ("val_accuracy", {"marker": "o", "label": _label(row)}),
+            (metric, {"alpha": 0.35}),
+            (f"val_{metric}", {"marker": "o", "label": _label(row)}),
         ):
             by_step = collections.defaultdict(list)
             for line in (line for log in logs for line in log if line.get(key) is not None):
-                by_step[line["step"]].append(100 * line[key])
+                by_step[line["step"]].append(factor * line[key])
             steps = sorted(by_step)
             axis.plot(
                 steps, [np.mean(by_step[step]) for step in steps], color=f"C{index}", markersize=3, **style
             )
-    axis.set(xlabel="outer step", ylabel="accuracy (%): validation; training, pale")
+    axis.set(
+        xlabel="outer step",
+        ylabel=f"{unit}: validation; training, pale",
+        yscale="log" if metric == "mse" else "linear",
+    )
     axis.legend()
 
 
 def _inner_steps(axis: Any, rows: list[Row]) -> None:
+    metric, factor, unit = _scale(rows[0])
     for row in rows:
-        axis.plot(100 * row.values("per_step").mean(0), marker="o", markersize=3, label=_label(row))
+        axis.plot(factor * row.values("per_step").mean(0), marker="o", markersize=3, label=_label(row))
     if max(len(row.first["per_step"]) for row in rows) > 20:
         axis.set_xscale("symlog", linthresh=5)
         axis.set_xticks(
@@ -80,7 +95,7 @@ def _inner_steps(axis: Any, rows: list[Row]) -> None:
         )
     else:
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axis.set(xlabel="inner step", ylabel="accuracy (%)")
+    axis.set(xlabel="inner step", ylabel=unit, yscale="log" if metric == "mse" else "linear")
     axis.legend()
 
 
@@ -111,6 +126,32 @@ def _gains(path: Path, row: Row, arrays: Any) -> None:
             axis.figure.colorbar(image)
 
 
+def _fit(axis: Any, task: Any) -> None:
+    """Along the first input and output."""
+    x, y, fits = task["inputs"][:, 0], task["targets"][:, 0], task["fits"][..., 0]
+    shots = len(x) - fits.shape[1]
+    order = np.argsort(x[shots:])
+    for step, fit in enumerate(fits):
+        name = f"step {step}" if step in (0, 1, len(fits) - 1) else None
+        axis.plot(
+            x[shots:][order],
+            fit[order],
+            color=colormaps["Blues"](0.3 + 0.7 * (step + 1) / len(fits)),
+            label=name,
+        )
+    axis.plot(x[shots:][order], y[shots:][order], "--", color="C3", label="truth")
+    axis.plot(x[:shots], y[:shots], "k^", label="support")
+
+
+def _trajectories(axis: Any, task: Any) -> None:
+    """In the first and last coordinates of the observation."""
+    for name, colour in (("before", "0.75"), ("after", "C0")):
+        axis.plot(task[name][..., 0], task[name][..., -1], color=colour, linewidth=0.7)[0].set_label(
+            f"{name} adaptation"
+        )
+    axis.set_aspect("equal", "datalim")
+
+
 def draw_figures(rows: Sequence[Row], output: Path) -> None:
     """Writes every figure that these runs have the data for."""
     _by_task(output / "accuracy.png", rows, _bars)
@@ -125,7 +166,17 @@ def draw_figures(rows: Sequence[Row], output: Path) -> None:
         for f, row in own.items()
         if (f / run_folder.INSPECTION).exists()
     ]
-    if usable := [(row, arrays) for row, arrays in inspected if np.isfinite(arrays["features"]).all()]:
-        _tsne(output / "tsne.png", usable)
+    embedded = [
+        (row, arrays) for row, arrays in inspected if np.isfinite(arrays.get("features", np.nan)).all()
+    ]
+    if embedded:
+        _tsne(output / "tsne.png", embedded)
+    for name, key, draw in (("fits", "fits", _fit), ("trajectories", "after", _trajectories)):
+        if runs := [(row, arrays) for row, arrays in inspected if key in arrays]:
+            with panels(output / f"{name}.png", 3 * len(runs), 3, (4, 3.2)) as axes:
+                for axis, ((row, arrays), task) in zip(axes, itertools.product(runs, range(3)), strict=True):
+                    draw(axis, {part: values[task] for part, values in arrays.items()})
+                    axis.set_title(f"{_label(row)}, {row.cell.data}, task {task + 1}")
+                axes[0].legend()
     for number, (row, arrays) in enumerate((pair for pair in inspected if "gains" in pair[1]), 1):
         _gains(output / f"gains-{number}.png", row, arrays)

@@ -12,7 +12,7 @@ from lapid_jax import run_folder
 from lapid_jax.config import flatten
 from lapid_jax.configs.tables import PUBLISHED, Cell
 from lapid_jax.errors import UserError
-from lapid_jax.report.summary import protocol_label
+from lapid_jax.report.summary import protocol_label, shape_label
 
 METHOD_NAMES = {
     "lapid": "LA-PID",
@@ -28,6 +28,8 @@ METHOD_NAMES = {
     "layer_rates": "MAML++",
     "meta_sgd": "Meta-SGD",
     "alfa": "ALFA",
+    "modgrad": "ModGrad",
+    "modgrad_pid": "ModGrad + PID",
     "anil": "ANIL",
     "pid": "PID, fixed gains",
     "protonet": "ProtoNet",
@@ -69,6 +71,12 @@ class Row(NamedTuple):
         return METHOD_NAMES.get(self.cell.method, self.cell.method)
 
     @property
+    def task(self) -> str:
+        """The data and the shape of its episodes."""
+        other = f" → {self.cell.tested_on}" if self.cell.tested_on else ""
+        return f"{self.cell.data}{other} {shape_label(self.first['protocol'])}"
+
+    @property
     def published(self) -> float | None:
         """The LA-PID paper's figure for this cell, as a fraction."""
         figure = PUBLISHED.get(self.cell) if self.first["protocol"]["split"] == "test" else None
@@ -77,11 +85,6 @@ class Row(NamedTuple):
     def values(self, key: str) -> np.ndarray:
         """That entry of each seed's results."""
         return np.array([result.content[key] for result in self.results])
-
-
-def task_name(cell: Cell) -> str:
-    """The data and the shape of its episodes."""
-    return f"{cell.data}{f' → {cell.tested_on}' if cell.tested_on else ''} {cell.ways}-way {cell.shots}-shot"
 
 
 def _method(settings: Mapping[str, Any]) -> str:
@@ -99,6 +102,7 @@ def _method(settings: Mapping[str, Any]) -> str:
             "lapid_weights_only": all(name.startswith("weight") for name in inputs),
             "lapid_gradients_only": all(name.startswith("gradient") for name in inputs),
         },
+        "modgrad": {"modgrad_pid": settings["rule.then_pid"]},
         "sgd": {
             "random_init": not settings["train.learn_init"],
             "protonet": not settings["rule.steps"] and settings["model.head"] == "prototype",

@@ -10,6 +10,12 @@ def format_score(metric: str, value: float, interval: float | None = None) -> st
     return " ± ".join(f"{100 * x:.2f}" if metric == "accuracy" else f"{x:.4g}" for x in numbers)
 
 
+def shape_label(protocol: Mapping[str, Any]) -> str:
+    """Such as `5-way 1-shot`."""
+    ways = f"{protocol['ways']}-way " if "ways" in protocol else ""
+    return f"{ways}{protocol['shots']}-shot"
+
+
 def protocol_label(protocol: Mapping[str, Any]) -> str:
     """The protocol's name, with all that sets a score apart from the standard one."""
     notes = {
@@ -17,7 +23,7 @@ def protocol_label(protocol: Mapping[str, Any]) -> str:
         "standard": protocol["name"] == "standard",
         f"ensemble of {protocol['models']}": protocol["models"] > 1,
         "transductive": protocol.get("transductive"),
-        "validation classes": protocol["split"] == "val",
+        "validation classes" if "ways" in protocol else "validation tasks": protocol["split"] == "val",
         f"pretrained {protocol['pretrained']}": protocol["pretrained"],
         "contaminated": protocol["contaminated"],
         f"{protocol.get('seen_classes_left_out')} classes seen in training left out": protocol.get(
@@ -31,13 +37,17 @@ def describe(results: Mapping[str, Any]) -> str:
     """What `lapid train` and `lapid evaluate` print."""
     metric, protocol = results["metric"], results["protocol"]
     steps = [format_score(metric, value) for value in results["per_step"]]
-    task = f"{protocol['data']} {protocol['ways']}-way {protocol['shots']}-shot"
+    unit = " %" if metric == "accuracy" else ""
     lines = [
-        f"{task}, {results['episodes']} {protocol['split']} episodes; protocol: {protocol_label(protocol)}",
-        f"{metric}: {format_score(metric, results[metric], results['ci95'])} % (95% interval)",
+        f"{protocol['data']} {shape_label(protocol)}, {results['episodes']} {protocol['split']} episodes; "
+        f"protocol: {protocol_label(protocol)}",
+        f"{metric}: {format_score(metric, results[metric], results['ci95'])}{unit} (95% interval)",
         f"by inner step: {'  '.join(steps if len(steps) <= 12 else [*steps[:10], '…', steps[-1]])}",
-        f"pixel nearest neighbour: {format_score(metric, results['pixel_nearest_neighbour'])} %",
     ]
+    if "pixel_nearest_neighbour" in results:
+        lines.append(
+            f"pixel nearest neighbour: {format_score(metric, results['pixel_nearest_neighbour'])}{unit}"
+        )
     if results["trained_steps"] < results["config"]["train"]["steps"]:
         lines.append(
             f"unfinished: trained for {results['trained_steps']} of {results['config']['train']['steps']} steps"

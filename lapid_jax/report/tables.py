@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from lapid_jax import text
 from lapid_jax.configs.tables import PUBLISHED, QUOTED_ONLY
-from lapid_jax.report.rows import METHOD_NAMES, Row, task_name
+from lapid_jax.report.rows import METHOD_NAMES, Row
 from lapid_jax.report.summary import format_score, protocol_label
 
 Lines = list[dict[str, str]]
 NOTE = (
-    "Accuracy is in percent: the mean over seeds, ± the mean 95% interval over episodes. The published figure is "
+    "Accuracy is in percent. A score is the mean over seeds, ± the mean 95% interval over episodes. The published figure is "
     "the one printed in the LA-PID paper, whatever settings and protocol the row used."
 )
 
@@ -20,10 +20,11 @@ def _line(row: Row) -> dict[str, str]:
     metric = row.first["metric"]
     scores = row.values(metric)
     return {
-        "Task": task_name(row.cell),
+        "Task": row.task,
         "Backbone": row.cell.model,
         "Method": row.method,
         "Inner steps": str(row.results[0].settings["rule.steps"]),
+        "Metric": metric,
         "Score": format_score(metric, scores.mean()),
         "±95%": format_score(metric, row.values("ci95").mean()),
         "Published": format_score(metric, row.published) if row.published else "",
@@ -39,9 +40,11 @@ def _line(row: Row) -> dict[str, str]:
 def table_lines(rows: Sequence[Row]) -> Lines:
     """A line a row, and one for each figure that the paper only quotes for the same tasks."""
     lines = [_line(row) for row in rows]
-    for cell in dict.fromkeys(row.cell._replace(method=QUOTED_ONLY) for row in rows if row.published):
+    for cell, task in {
+        row.cell._replace(method=QUOTED_ONLY): row.task for row in rows if row.published
+    }.items():
         if cell in PUBLISHED:
-            quoted = {"Task": task_name(cell), "Backbone": cell.model, "Method": METHOD_NAMES[cell.method]}
+            quoted = {"Task": task, "Backbone": cell.model, "Method": METHOD_NAMES[cell.method]}
             lines.append(dict.fromkeys(lines[0], "") | quoted | {"Published": f"{PUBLISHED[cell]:.2f}"})
     return sorted(lines, key=lambda line: (line["Task"], line["Backbone"]))
 

@@ -4,6 +4,18 @@ from lapid_jax.rules.alfa import alfa
 from lapid_jax.rules.base import Rule
 from lapid_jax.rules.fixed import fixed, pid, sgd
 from lapid_jax.rules.lapid import lapid
+from lapid_jax.rules.modgrad import modgrad, scale_by_modgrad
 from lapid_jax.rules.rates import layer_rates, meta_sgd
 
-__all__ = ["Rule", "alfa", "fixed", "lapid", "layer_rates", "meta_sgd", "pid", "sgd"]
+__all__ = [
+    "Rule",
+    "alfa",
+    "fixed",
+    "lapid",
+    "layer_rates",
+    "meta_sgd",
+    "modgrad",
+    "pid",
+    "scale_by_modgrad",
+    "sgd",
+]

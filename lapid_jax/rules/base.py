@@ -42,7 +42,7 @@ def init_network(key: jax.Array, inputs: int, hidden: int, outputs: int) -> dict
 def apply_network(network: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
     """Runs the network of `init_network`."""
     hidden = jax.nn.relu(inputs @ network["hidden_kernel"] + network["hidden_bias"])
-    return hidden @ network["output_kernel"] + network["output_bias"]
+    return jnp.tensordot(hidden, network["output_kernel"], 1) + network["output_bias"]
 
 
 def counted(update: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformation:

@@ -24,6 +24,7 @@ _SETTLED = (
     "problem",
     "model.name",
     "model.filters",
+    "model.hidden",
     "model.init_from",
     "rule.inputs",
     "rule.terms",
@@ -40,6 +41,8 @@ def ensemble_size(config: ConfigDict) -> int:
 
 def make_problem(config: ConfigDict, history: Mapping[str, Any], splits: tuple[str, ...]) -> Problem:
     """The config's problem, with the classes that the weights have seen kept out of its scores."""
+    if config.eval.extra_steps and config.problem in ("classification", "supervised", "regression"):
+        raise UserError("eval.extra_steps is for reinforcement learning; evaluate with a larger rule.steps")
     return choose("problem", config.problem, PROBLEMS)(config, history["seen"], splits)
 
 
@@ -65,12 +68,13 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
     problem = make_problem(config, trained.record, (config.eval.split,))
     scores = Scorer(problem, config, config.eval.split, every_step=True)(models, config.eval.episodes)
     means, last = scores.mean(0).tolist(), config.rule.steps
+    steps = len(means) - len(problem.references)
     return {
         problem.metric: means[last],
         "ci95": float(1.96 * scores[:, last].std(ddof=1) / math.sqrt(len(scores))),
         "episodes": len(scores),
-        "per_step": means[: last + 1],
-        **dict(zip(problem.references, means[last + 1 :], strict=True)),
+        "per_step": means[:steps],
+        **dict(zip(problem.references, means[steps:], strict=True)),
         "metric": problem.metric,
         "protocol": {
             "name": config.protocol,

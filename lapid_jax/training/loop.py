@@ -21,6 +21,7 @@ from lapid_jax import run_folder
 from lapid_jax.config import override
 from lapid_jax.errors import UserError
 from lapid_jax.problems import Problem, Weights
+from lapid_jax.problems.base import PolicySearch
 from lapid_jax.training import checkpoints, journal, runtime
 from lapid_jax.training.evaluation import ensemble_size, make_problem, score_run
 from lapid_jax.training.feed import Feed
@@ -34,6 +35,7 @@ from lapid_jax.training.step import (
     initial_state,
 )
 from lapid_jax.training.trained import Trained
+from lapid_jax.training.trust_region import trust_region_outer
 from lapid_jax.training.warm_start import load_origin, warm_start
 
 log = logging.getLogger(__name__)
@@ -125,6 +127,13 @@ def _resume_point(folder: Path) -> checkpoints.Checkpoint | None:
     return checkpoint
 
 
+def outer_optimizer(problem: Problem, settings: ConfigDict) -> Outer:
+    """TRPO for a loss that comes from rollouts, and AdamW for any other."""
+    if isinstance(problem.loss, PolicySearch):
+        return trust_region_outer(problem.loss, settings)
+    return gradient_outer(problem.loss, settings)
+
+
 def _begin(
     config: ConfigDict, folder: Path, checkpoint: checkpoints.Checkpoint | None
 ) -> tuple[Problem, Outer, _Progress]:
@@ -138,7 +147,7 @@ def _begin(
             raise UserError(
                 f"the data has changed since {folder} was trained on it; choose another --workdir"
             )
-        outer = gradient_outer(problem, config.train)
+        outer = outer_optimizer(problem, config.train)
         begin = jax.jit(lambda key: initial_state(problem.init(key), outer))
         if origin:
             state, best = jax.device_get(begin(stream_key(config.seed, "init"))), []

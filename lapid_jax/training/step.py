@@ -9,7 +9,7 @@ import optax
 from ml_collections import ConfigDict
 
 from lapid_jax.errors import UserError
-from lapid_jax.problems import Problem, Weights
+from lapid_jax.problems import Weights
 from lapid_jax.training.feed import Batch, Feed
 
 MAX_STRAIN = 25
@@ -37,16 +37,22 @@ class TrainState(NamedTuple):
     """Since the last log line: summed loss, summed metric, good steps, skipped steps."""
 
 
-def gradient_outer(problem: Problem, settings: ConfigDict) -> Outer:
+def learned_part(weights: Weights, settings: ConfigDict) -> Weights:
+    """What the outer optimizer changes."""
+    return {
+        name: part
+        for name, part in weights.items()
+        if name == "rule" or (settings.learn_init and name != "stats")
+    }
+
+
+def gradient_outer(task_loss: Callable[..., Any], settings: ConfigDict) -> Outer:
     """AdamW on the mean meta-gradient, with clipping and cosine decay."""
     if settings.final_learning_rate > settings.learning_rate:
         raise UserError(
             f"train.final_learning_rate ({settings.final_learning_rate}) is above train.learning_rate; lower it too"
         )
     total = max(settings.steps, 1)
-
-    def learns(name: str) -> bool:
-        return name == "rule" or (settings.learn_init and name != "stats")
 
     def decayed(weights: Weights) -> Any:
         return {
@@ -60,13 +66,10 @@ def gradient_outer(problem: Problem, settings: ConfigDict) -> Outer:
     )
     cosine = optax.cosine_decay_schedule(settings.learning_rate - settings.final_learning_rate, total)
 
-    def learned_part(weights: Weights) -> Weights:
-        return {name: part for name, part in weights.items() if learns(name)}
-
     def update(weights: Weights, state: Any, batch: Batch, step: jax.Array) -> Any:
-        learned = learned_part(weights)
+        learned = learned_part(weights, settings)
         gradient = jax.value_and_grad(
-            lambda part, task: problem.loss(weights | part, task, step / total), has_aux=True
+            lambda part, task: task_loss(weights | part, task, step / total), has_aux=True
         )
         (loss, outcome), grads = batch.mean(lambda task: gradient(learned, task))
         updates, state = direction.update(grads, state, learned)
@@ -78,7 +81,7 @@ def gradient_outer(problem: Problem, settings: ConfigDict) -> Outer:
             )
         return new, state, loss, outcome.metric
 
-    return Outer(lambda weights: direction.init(learned_part(weights)), update)
+    return Outer(lambda weights: direction.init(learned_part(weights, settings)), update)
 
 
 def initial_state(weights: Weights, outer: Outer) -> TrainState:

@@ -1,0 +1,20 @@
+"""2D navigation to a hidden goal, as in Finn et al. (2017).
+
+lapid train --config navigation
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "problem": "reinforcement",
+            "data": {"name": "navigation"},
+            "episode": {"shots": 20, "queries": 20},
+            "model": {"name": "perceptron", "hidden": (100, 100)},
+            "rule": {"steps": 1, "learning_rate": 0.5},
+            "train": {"steps": 300, "meta_batch": 20, "task_slice": 1, "log_every": 10, "validate_every": 25},
+            "eval": {"extra_steps": 2},
+        }
+    )

@@ -1,0 +1,25 @@
+"""Sinusoid regression from 10 points, as in Finn et al. (2017).
+
+lapid train --config sinusoid
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "problem": "regression",
+            "data": {"name": "sinusoid"},
+            "episode": {"shots": 10, "queries": 10},
+            "model": {"name": "perceptron", "hidden": (40, 40)},
+            "rule": {"learning_rate": 0.003},
+            "train": {
+                "steps": 30000,
+                "meta_batch": 25,
+                "log_every": 500,
+                "validate_every": 2000,
+                "checkpoint_every": 10000,
+            },
+        }
+    )

@@ -1,0 +1,156 @@
+"""Meta reinforcement learning, with REINFORCE as the inner loss."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+
+from lapid_jax.errors import choose
+from lapid_jax.models.perceptron import init_perceptron
+from lapid_jax.problems.adaptation import Adaptation, Params
+from lapid_jax.problems.base import PolicySearch, Problem, Seen, Tasks, Weights
+from lapid_jax.problems.environments import (
+    ENVIRONMENTS,
+    Environment,
+    Rollouts,
+    log_density,
+    policy,
+    roll_out,
+    surrogate,
+)
+from lapid_jax.rules import Rule
+
+
+class Experience(NamedTuple):
+    """All rollouts of one task."""
+
+    inner: Rollouts
+    """With leading axes `(inner steps, batches a step)`."""
+    final: Rollouts
+    noise: jax.Array
+
+
+def _batch(rollouts: Rollouts, index: int) -> Rollouts:
+    return jax.tree.map(lambda x: x[index], rollouts)
+
+
+def _mean_return(rollouts: Rollouts) -> jax.Array:
+    return rollouts.rewards.sum(-2).mean()
+
+
+def _for_rollouts(rule: Rule, trained_steps: int) -> Rule:
+    """The rule with its look-ahead on a step's first batch, and at half its rate past the trained steps."""
+
+    def optimizer(learned: Any) -> optax.GradientTransformation:
+        halving = optax.scale_by_schedule(lambda count: jnp.where(count < trained_steps, 1, 0.5))
+        tx = optax.chain(rule.optimizer(learned), halving)
+
+        def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+            fixed, batches = extra["aux"]
+
+            def value_fn(part: Params) -> jax.Array:
+                return surrogate(fixed | part, _batch(batches, 0))
+
+            return tx.update(grads, state, params, value_fn=value_fn, grad=jax.grad(value_fn)(params))
+
+        return optax.GradientTransformationExtraArgs(tx.init, update)
+
+    return rule._replace(optimizer=optimizer)
+
+
+def reinforcement(
+    config: ConfigDict,
+    seen: Seen | None = None,
+    splits: Collection[str] = (),
+    environment: Environment | None = None,
+) -> Problem:
+    """A Gaussian policy that adapts on `episode.shots` rollouts an update, and twice as many when scored."""
+    world = environment or choose("environment", config.data.name, ENVIRONMENTS)
+    trained = Adaptation.from_config(config, large=False)
+    trained = dataclasses.replace(trained, rule=_for_rollouts(trained.rule, trained.steps))
+    extended = dataclasses.replace(trained, steps=trained.steps + config.eval.extra_steps)
+    # ModGrad finds its context on one batch and steps on another. They share the update's rollouts.
+    batches = 2 if config.rule.name == "modgrad" else 1
+
+    def init(key: jax.Array) -> Weights:
+        model_key, rule_key = jax.random.split(key)
+        observation = jax.eval_shape(world.reset, key, key)[1]
+        params = init_perceptron(model_key, [observation.size, *config.model.hidden, world.actions])
+        params["log_std"] = jnp.zeros(world.actions)
+        return {"backbone": params, "rule": trained.rule.init(rule_key, trained.adapted_part(params))}
+
+    def inner_loss(params: Params, rollouts: Rollouts) -> tuple[jax.Array, Any]:
+        return surrogate(params, _batch(rollouts, -1)), (params, rollouts)
+
+    def explore(
+        adaptation: Adaptation, weights: Weights, task: jax.Array, count: int, final_count: int
+    ) -> Experience:
+        task_key, inner_key, final_key, noise_key = jax.random.split(jax.random.wrap_key_data(task), 4)
+
+        def loss(params: Params, keys: jax.Array) -> tuple[jax.Array, Any]:
+            return inner_loss(
+                params,
+                jax.vmap(lambda key: roll_out(world, params, task_key, key, max(count // batches, 1)))(keys),
+            )
+
+        keys, noise = jax.random.split(inner_key, (adaptation.steps, batches)), jax.random.key_data(noise_key)
+        adapted, inner = adaptation.run(
+            weights["rule"], weights["backbone"], loss, lambda _, step: step.aux[1], noise, keys
+        )
+        return Experience(inner, roll_out(world, adapted, task_key, final_key, final_count), noise)
+
+    def collect(weights: Weights, task: jax.Array) -> tuple[Experience, jax.Array]:
+        experience = explore(trained, weights, task, config.episode.shots, config.episode.queries)
+        return experience, _mean_return(experience.final)
+
+    def distribution(weights: Weights, experience: Experience) -> tuple[jax.Array, jax.Array]:
+        adapted, _ = trained.run(
+            weights["rule"],
+            weights["backbone"],
+            inner_loss,
+            lambda *_: None,
+            experience.noise,
+            experience.inner,
+        )
+        return policy(adapted, experience.final.observations)
+
+    def loss(new: Any, experience: Experience) -> jax.Array:
+        final = experience.final
+        return -final.mean(jnp.exp(log_density(new, final.actions) - final.log_densities) * final.advantages)
+
+    def divergence(old: Any, new: Any, experience: Experience) -> jax.Array:
+        (old_mean, old_log_std), (mean, log_std) = old, new
+        spread = (jnp.exp(2 * old_log_std) + (old_mean - mean) ** 2) * jnp.exp(-2 * log_std)
+        return experience.final.mean(jnp.sum(log_std - old_log_std + (spread - 1) / 2, -1))
+
+    def scored(weights: Weights, task: jax.Array, every_step: bool) -> Experience:
+        count = 2 * config.episode.shots
+        return explore(extended if every_step else trained, weights, task, count, count)
+
+    def outputs(weights: Weights, task: jax.Array, every_step: bool) -> jax.Array:
+        inner, final, _ = scored(weights, task, every_step)
+        last = _mean_return(final)[None]
+        return jnp.concatenate([jax.vmap(_mean_return)(inner), last]) if every_step else last
+
+    def inspect(weights: Weights) -> dict[str, np.ndarray]:
+        tasks = jax.random.key_data(jax.random.split(jax.random.key(0), 3))
+        inner, final, _ = jax.jit(jax.vmap(lambda task: scored(weights, task, False)))(tasks)
+        before = inner.observations[:, 0, 0] if trained.steps else final.observations
+        return jax.device_get({"before": before[:, :, :8], "after": final.observations[:, :, :8]})
+
+    return Problem(
+        metric="return",
+        higher_is_better=True,
+        tasks=dict.fromkeys(("train", "val", "test"), Tasks(jax.random.key_data)),
+        init=init,
+        loss=PolicySearch(collect, distribution, loss, divergence),
+        outputs=outputs,
+        score=lambda mean_return, task: mean_return,
+        inspect=inspect,
+        protocol={"data": config.data.name, "shots": 2 * config.episode.shots},
+    )

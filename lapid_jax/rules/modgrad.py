@@ -1,0 +1,107 @@
+"""ModGrad: the gradient is scaled, entry by entry, by a low-rank matrix generated for each task."""
+
+import fnmatch
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from lapid_jax.controller import scale_by_pid
+from lapid_jax.errors import UserError
+from lapid_jax.rules import base
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _init_sister(key: jax.Array, context: int, hidden: int, size: int, rank: int) -> dict[str, jax.Array]:
+    network_key, output_key = jax.random.split(key)
+    width = min(hidden, size)
+    # With a zero last layer the context would stay zero for ever. The bias starts every vector, and so M, at 1.
+    return base.init_network(network_key, context, width, 0) | {
+        "output_kernel": jax.random.normal(output_key, (width, rank, 1 + size), float) / math.sqrt(width),
+        "output_bias": jnp.ones((rank, 1 + size)).at[:, 0].set(0),
+    }
+
+
+def _modulator(sisters: list[dict[str, jax.Array]], context: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`relu(Σ_k a_k·h1_k·h2_kᵀ)`, or for a vector `relu(Σ_k a_k·h_k)`."""
+    outputs = [base.apply_network(sister, context) for sister in sisters]
+    attention = jax.nn.softmax(sum(output[:, 0] for output in outputs))
+    columns = attention[:, None] * outputs[0][:, 1:]
+    if len(outputs) == 1:
+        return jax.nn.relu(columns.sum(0)).reshape(-1 if shape else ())
+    return jax.nn.relu(outputs[1][:, 1:].T @ columns).reshape(*shape[:-1], -1)
+
+
+def scale_by_modgrad(learned: Any, look_ahead: float) -> optax.GradientTransformationExtraArgs:
+    """Replaces `g` by `M(ν) ⊙ g`, with `ν = −∇_ν L(θ − look_ahead·M(ν) ⊙ grad)` at `ν = 0`.
+
+    Its `update` needs `params`, and the extra arguments `value_fn` and `grad`, which `adapt` gives.
+
+    Args:
+        learned: From `modgrad().init`.
+        look_ahead: The rate of the trial step.
+    """
+
+    def modulate(context: jax.Array, grads: Any) -> Any:
+        def layer(path: Any, grad: jax.Array) -> jax.Array:
+            sisters = learned.get(_name(path))
+            return grad * _modulator(sisters, context, grad.shape).astype(grad.dtype) if sisters else grad
+
+        return jax.tree.map_with_path(layer, grads)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        def after_trial(context: jax.Array) -> jax.Array:
+            return extra["value_fn"](
+                optax.tree.add_scale(params, -look_ahead, modulate(context, extra["grad"]))
+            )
+
+        zero = jnp.zeros_like(next(iter(learned.values()))[0]["hidden_kernel"][:, 0])
+        return modulate(-jax.grad(after_trial)(zero), updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.identity().init, update)
+
+
+def modgrad(
+    learning_rate: float = 0.1,
+    rank: int = 5,
+    context: int = 300,
+    hidden: int = 64,
+    modulated: Sequence[str] = ("*",),
+    then_pid: bool = False,
+) -> base.Rule:
+    """ModGrad (Simon et al., 2020). Untrained, it is close to SGD.
+
+    Args:
+        learning_rate: Of the step, and of the trial step that finds the context.
+        rank: Of the modulator, before its ReLU.
+        context: The length of `ν`.
+        hidden: The most hidden units in a sister network, whose size would otherwise be quadratic.
+        modulated: Patterns for the layers to modulate, named by their path. The rest take plain steps.
+        then_pid: Pass the modulated gradient through `scale_by_pid`.
+    """
+
+    def init(key: jax.Array, params: Any) -> Any:
+        learned = {}
+        for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
+            if any(fnmatch.fnmatchcase(_name(path), pattern) for pattern in modulated):
+                # A kernel is a matrix of outputs × everything else, with a sister for each side.
+                sizes = [leaf.shape[-1], math.prod(leaf.shape[:-1])] if leaf.ndim > 1 else [leaf.size]
+                keys = jax.random.split(jax.random.fold_in(key, number), len(sizes))
+                learned[_name(path)] = [
+                    _init_sister(k, context, hidden, n, rank) for k, n in zip(keys, sizes, strict=True)
+                ]
+        if not learned:
+            raise UserError(f"no adapted layer matches modulated={tuple(modulated)}")
+        return learned
+
+    def optimizer(learned: Any) -> optax.GradientTransformation:
+        control = scale_by_pid() if then_pid else optax.identity()
+        return optax.chain(scale_by_modgrad(learned, learning_rate), control, optax.scale(-learning_rate))
+
+    return base.Rule(init, optimizer)

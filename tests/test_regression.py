@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+
+from lapid_jax.config import load_config
+from lapid_jax.problems.adaptation import Adaptation
+from lapid_jax.problems.regression import sinusoid
+from lapid_jax.report import report
+from lapid_jax.training import evaluate, train
+
+
+def test_sinusoids_have_the_stated_ranges():
+    x, y = jax.vmap(lambda key: sinusoid(key, 20))(jax.random.split(jax.random.key(0), 500))
+    # A·sin(x − p) = A·cos p·sin x − A·sin p·cos x
+    a, b = np.array(
+        [
+            np.linalg.lstsq(np.hstack([np.sin(u), -np.cos(u)]), v)[0][:, 0]
+            for u, v in zip(np.array(x), np.array(y), strict=True)
+        ]
+    ).T
+    ranges = [(values.min(), values.max()) for values in (x, np.hypot(a, b), np.arctan2(b, a))]
+    np.testing.assert_allclose(ranges, [(-5, 5), (0.1, 5), (0, np.pi)], atol=0.06)
+
+
+@pytest.mark.parametrize("rule", ["lapid", "modgrad"])
+def test_a_short_run_learns_and_reports(rule, tmp_path):
+    config = load_config(
+        "sinusoid",
+        {"rule.name": rule, "rule.steps": 2, "train.steps": 500, "train.meta_batch": 8, "eval.episodes": 100},
+    )
+    results = train(config, tmp_path)
+    assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 3
+    assert evaluate(tmp_path, {"rule.noise": 30})["mse"] > 1.2 * results["mse"]
+    assert "sinusoid 10-shot" in report([tmp_path])
+    assert np.asarray(Image.open(tmp_path / "report/fits.png").convert("L")).std() > 10
+
+
+def test_gradient_noise_is_gaussian_and_fresh_at_each_step():
+    adaptation = Adaptation.from_config(
+        load_config(changes={"rule.name": "sgd", "rule.noise": 0.5}), large=False
+    )
+    key = jax.random.key_data(jax.random.key(0))
+    _, (losses, grads) = adaptation.run(
+        {}, {"w": jnp.ones(5000)}, lambda p, _: (0.0, None), lambda _, s: (s.loss, s.grads["w"]), key
+    )
+    assert not losses.any()
+    np.testing.assert_allclose(np.cov(grads), 0.25 * np.eye(5), atol=0.02)
