@@ -160,7 +160,8 @@ def machine(case, changes, unused):
         jax.jit(lambda x: jax.numpy.dot(x, x, precision=changes["precision"])),
     )
     return {
-        "description": f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}, PyTorch {torch.__version__}",
+        "description": f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}, "
+        f"PyTorch {torch.__version__}",
         "gpu": jax.default_backend() != "cpu",
         "rate": 2 * size**3 / timed(lambda: product(matrix).block_until_ready())[1],
         "pid": update_time(lapid_jax.pid(1e-3)),

@@ -89,9 +89,11 @@ def scale_by_pid(
             momentum,
             derivative,
         )
+        # Always `g`. Seeming to need the derivative lets XLA overwrite the last gradient without copying it.
+        previous = like_gradient(lambda g, phi: jnp.where(state.count >= 0, g, phi), derivative)
         if not accumulate:
             momentum = derivative = None
-        new_state = PidState(jnp.asarray(optax.safe_increment(state.count)), momentum, derivative, updates)
+        new_state = PidState(jnp.asarray(optax.safe_increment(state.count)), momentum, derivative, previous)
         return control, optax.tree.cast_like(new_state, state)
 
     return optax.GradientTransformation(init, update)

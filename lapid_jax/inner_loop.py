@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
+from jax.ad_checkpoint import checkpoint_name
 
 
 class InnerStep(NamedTuple):
@@ -74,6 +75,7 @@ def adapt(
             return loss_and_aux(candidate)[0]
 
         (loss, aux), grads = jax.value_and_grad(loss_and_aux, has_aux=True)(current)
+        grads = checkpoint_name(grads, "inner_gradients")
         if first_order:
             grads = jax.lax.stop_gradient(grads)
         updates, state = optimizer.update(
@@ -83,6 +85,8 @@ def adapt(
         probed = None if probe is None else probe(InnerStep(current, loss, aux, grads, state, updated))
         return (updated, state), probed
 
-    body = jax.checkpoint(step, prevent_cse=False) if remat else step
+    # The gradients are no larger than the state that is kept anyway, and are a third of the work to recompute.
+    policy = jax.checkpoint_policies.save_only_these_names("inner_gradients")
+    body = jax.checkpoint(step, prevent_cse=False, policy=policy) if remat else step
     (adapted, _), probed = jax.lax.scan(body, (params, optimizer.init(params)), inputs, length=steps)
     return adapted if probe is None else (adapted, probed)

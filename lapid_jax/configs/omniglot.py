@@ -18,8 +18,8 @@ def get_config() -> ConfigDict:
                 "rotations": True,
             },
             "episode": {"queries": 5},
-            "model": {"head": "zero"},
+            "model": {"head": "zero", "filters": 64},
             "rule": {"learning_rate": 0.03},
-            "train": {"steps": 4000, "validate_every": 1000},
+            "train": {"steps": 6000, "validate_every": 1000},
         }
     )
