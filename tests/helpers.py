@@ -7,10 +7,12 @@ import numpy as np
 from PIL import Image
 
 from lapid_jax import run_folder
-from lapid_jax.config import load_config
+from lapid_jax.config import load_config, preset_changes
 from lapid_jax.training import checkpoints
 
 ROOT = Path(__file__).parents[1]
+# Class means give even a barely trained network a score well above chance.
+HEAD = {"model.head": "cosine"}
 TINY = {
     "data.image_size": 16,
     "model.filters": 8,
@@ -30,11 +32,11 @@ LAPID = [sys.executable, "-m", "lapid_jax"]
 
 
 def tiny(changes=None, presets=(), name="glyphs"):
-    return load_config(name, TINY | (changes or {}), presets)
+    return load_config(name, HEAD | preset_changes(presets) | TINY | (changes or {}))
 
 
 def flags(changes=None):
-    return [f"--config.{key}={value}" for key, value in (TINY | (changes or {})).items()]
+    return [f"--config.{key}={value}" for key, value in (HEAD | TINY | (changes or {})).items()]
 
 
 def run(command, **environment):

@@ -11,7 +11,8 @@ from lapid_jax.report.summary import format_score, protocol_label
 
 Lines = list[dict[str, str]]
 NOTE = (
-    "Accuracy is in percent. A score is the mean over seeds, ± the mean 95% interval over episodes. The published figure is "
+    "Accuracy is in percent. A score is the mean over seeds, ± the mean 95% interval over episodes. "
+    "The published figure is "
     "the one printed in the LA-PID paper, whatever settings and protocol the row used."
 )
 
