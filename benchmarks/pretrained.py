@@ -59,7 +59,8 @@ def main():
             gain = accuracies(split, 5, Recipe(learning_rate=rate, scale=scale)) - plain
             print(
                 f"{weights} {name} {len(split.names)}-way 5-shot: class means {plain.mean():.1f}; PID at rate {rate}, "
-                f"scale {scale}: {plain.mean() + gain.mean():.1f} ({gain.mean():+.2f} ± {1.96 * gain.std() / EPISODES**0.5:.2f})",
+                f"scale {scale}: {plain.mean() + gain.mean():.1f} "
+                f"({gain.mean():+.2f} ± {1.96 * gain.std() / EPISODES**0.5:.2f})",
                 flush=True,
             )
 

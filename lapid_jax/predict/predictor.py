@@ -189,14 +189,16 @@ def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int
         raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
     model = trained.models(shapes_of(functools.partial(as_trained.init, ways=config.episode.ways)))[0]
-    # Queries never share statistics, and a head learned for fixed labels gives way to class means.
+    # Queries never share statistics. A head that does not start at the class means gives way to one that does:
+    # a learned one has fixed labels, and the steps from zero are sized for the class count of training.
+    new_head = config.model.head in ("learned", "zero")
     changes = {
         "rule.noise": 0,
         "model.norm": "support" if config.model.norm == "batch" else config.model.norm,
-        "model.head": "cosine" if config.model.head == "learned" else config.model.head,
+        "model.head": "cosine" if new_head else config.model.head,
     }
     classifier = Classifier.from_config(override(config, changes))
-    if config.model.head == "learned":
+    if new_head:
         model["head"] = classifier.head.init(jax.random.key(0), 0, ways)
     most = MAX_ADAPTATION_BYTES // (classifier.shape.size**2 * classifier.backbone.bytes_per_pixel)
     if len(pictures) > most:
