@@ -74,10 +74,28 @@ def test_command_line(finished_run, tmp_path, capsys, monkeypatch):
     printed = capsys.readouterr()
     assert "queries/broken.png" in printed.err and len(printed.out.splitlines()) == 5
 
+    before = (tmp_path / "out.csv").read_text(encoding="utf-8")
+    assert (
+        cli.main(
+            [
+                "predict",
+                str(finished_run),
+                "--support",
+                "support",
+                "--output",
+                "out.csv",
+                "queries/broken.png",
+            ]
+        )
+        == 1
+    )
+    assert (tmp_path / "out.csv").read_text(encoding="utf-8") == before
+
     photo = "support/猫/3_0.png"
     for mistake, reason in [
         (["--sheet", photo], "not a contact sheet"),
         (["--output", photo], ".csv"),
+        (["support.zip"], "unpack"),
         (["gone"], "gone does not"),
     ]:
         assert cli.main(["predict", "--support", "support", *mistake, "queries"]) == 1

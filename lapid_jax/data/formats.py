@@ -82,7 +82,8 @@ def split_csvs(tree: Tree, scratch: Path) -> Iterator[Group]:
     unlisted = {path for _, path in tree.files if path.suffix.lower() in SUFFIXES}
 
     def read(table: Path, split: str, scratch: Path) -> list[Group]:
-        rows, paths = read_split_csv(table), []
+        rows = read_split_csv(table)
+        paths: list[Path] = []
         for line, name, label in rows:
             wanted = tuple(name.removeprefix("./").split("/"))
             found = by_ending.get((label, *wanted)) or by_ending.get(wanted, {})

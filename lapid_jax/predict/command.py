@@ -12,11 +12,13 @@ from PIL import Image
 from tqdm import tqdm
 
 from lapid_jax import run_folder, text
+from lapid_jax.data.classes import image_files
 from lapid_jax.data.images import ImageShape, read_image
+from lapid_jax.data.tree import archive_stem
 from lapid_jax.errors import UserError, some
 from lapid_jax.files import replacing
 from lapid_jax.models.pretrained import WEIGHTS_FILE
-from lapid_jax.predict.predictor import Prediction, learn
+from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, learn
 
 SHEET_IMAGES = 96
 
@@ -68,19 +70,21 @@ def _check_sheet(path: Path) -> None:
                 raise UserError(f"{path} exists and is not a contact sheet")
 
 
-def _draw_sheet(path: Path, predictions: list[Prediction], total: int) -> None:
+def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: list[str]) -> None:
     from lapid_jax.report.drawing import panels
 
     with panels(path, len(predictions), 8, (1.6, 2.0)) as axes:
         if total > len(predictions):
             axes[0].figure.suptitle(f"The {len(predictions)} least certain of {total} images")
         for axis, (file, label, probability) in zip(
-            axes, sorted(predictions, key=lambda p: (p.label, -p.probability)), strict=True
+            axes, sorted(predictions, key=lambda p: (p.label, p.probability)), strict=True
         ):
             assert file is not None
             axis.imshow(read_image(file, ImageShape(160, 3)))
+            # Numbered, since the font draws some scripts as identical boxes.
+            name = f"{classes.index(label) + 1}. {text.printable(label)}"
             axis.set(
-                title=f"{textwrap.fill(text.printable(label), 18, max_lines=2)} {probability:.0%}",
+                title=f"{textwrap.fill(name, 18, max_lines=2)} {probability:.0%}",
                 xticks=[],
                 yticks=[],
             )
@@ -98,11 +102,16 @@ def predict(
         weights, images = str(inputs[0]), inputs[1:]
     if not images:
         raise UserError("name at least one image or folder to classify")
+    for path in images:
+        if archive_stem(path.name) and path.is_file():
+            raise UserError(f"unpack {path} first: only --support may be an archive")
+        next(image_files(path))  # A folder with no images fails now, not after adapting.
     if output and output.suffix.lower() != ".csv":
         raise UserError(f"--output needs a name that ends in .csv, got {output}")
     if sheet:
         _check_sheet(sheet)
     predictor = learn(support, run, weights=weights)
+    log.info("adapted %s to %d classes", run or weights or DEFAULT_WEIGHTS, len(predictor.classes))
     doubtful: list[tuple[float, int, Prediction]] = []
     count = faults = 0
 
@@ -122,10 +131,12 @@ def predict(
             write(prediction)
             keep = heapq.heappush if len(doubtful) < SHEET_IMAGES else heapq.heappushpop
             keep(doubtful, (-prediction.probability, count, prediction))
+        if not count:  # Raised here, so that an earlier CSV is kept.
+            raise UserError("none of the images could be read")
     if output:
         log.info("wrote %d predictions to %s", count, output)
     if sheet and doubtful:
-        _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count)
+        _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count, predictor.classes)
     if faults:
         raise UserError(
             f"{faults} image(s) could not be read, and are named above; the other {count} were classified"

@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
 
 
 def _pictures(images: Images) -> Iterator[Picture]:
-    shape = getattr(images, "shape", ())
+    shape: tuple[int, ...] = getattr(images, "shape", ())
     single = (
         isinstance(images, str | os.PathLike | bytes | Image.Image)
         or len(shape) == 2

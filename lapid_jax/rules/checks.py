@@ -63,8 +63,8 @@ def check_meta_gradient(rule: Rule) -> None:
         direction = random.normal(size=gradient.shape)
         ahead, behind = (
             loss(
-                structure.unflatten(
-                    [*leaves[:index], leaves[index] + shift * direction, *leaves[index + 1 :]]
+                jax.tree.unflatten(
+                    structure, [*leaves[:index], leaves[index] + shift * direction, *leaves[index + 1 :]]
                 )
             )
             for shift in (size, -size)
