@@ -22,7 +22,7 @@ def test_examples_run_and_their_assertions_hold(block, tmp_path, monkeypatch, re
         write_classes(tmp_path / "unsorted", ["holiday"])
         (tmp_path / "runs").mkdir()
         (tmp_path / "runs/folder").symlink_to(request.getfixturevalue("finished_run"))
-    assert "assert " in BLOCKS[block]
+    assert re.search(r"assert |check\(", BLOCKS[block])
     exec(BLOCKS[block], {})
 
 

@@ -1,6 +1,7 @@
 """Reads a split's list of files and labels, as people and spreadsheets save it."""
 
 import csv
+import io
 import unicodedata
 from pathlib import Path
 
@@ -13,7 +14,7 @@ _LABEL_COLUMNS = ("label", "class_name", "class")
 def read_split_csv(path: Path) -> list[tuple[int, str, str]]:
     """`(line number, file name, label)` for each row under the header."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = list(io.StringIO(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise UserError(f'{path} is not UTF-8; save it as "CSV UTF-8"') from None
     try:
@@ -27,7 +28,7 @@ def read_split_csv(path: Path) -> list[tuple[int, str, str]]:
                     raise UserError(
                         f"{path}, line {start + reader.line_num}: expected a file name and a label"
                     )
-                rows.append((start + reader.line_num, name.replace("\\", "/"), label))
+                rows.append((start + reader.line_num, name.replace("\\", "/"), " ".join(label.split())))
     except csv.Error as error:
         raise UserError(f"cannot read {path}: {error}") from error
     return rows

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from lapid_jax import run_folder
 from lapid_jax.report.drawing import panels
@@ -48,6 +48,15 @@ def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], N
             draw(axis, group)
 
 
+def _finish(axis: Any, metric: str) -> None:
+    axis.legend()
+    if metric == "mse":
+        axis.set_yscale("log")
+        # The usual labels are mathematics, which these figures do not parse.
+        axis.yaxis.set_major_formatter("{x:g}")
+        axis.yaxis.set_minor_formatter(LogFormatter())
+
+
 def _bars(axis: Any, rows: list[Row]) -> None:
     metric, factor, unit = _scale(rows[0])
     scores, intervals = ([factor * row.values(key).mean() for row in rows] for key in (metric, "ci95"))
@@ -57,7 +66,7 @@ def _bars(axis: Any, rows: list[Row]) -> None:
     axis.bar_label(bars, fmt="%.3g", label_type="center")
     if published := [(100 * row.published, index) for index, row in enumerate(rows) if row.published]:
         axis.plot(*zip(*published, strict=True), "D", color="C3", label="published")
-        axis.legend(loc="lower right")
+        axis.legend(loc="lower right", frameon=True)
     axis.set(xlim=(0, 100) if metric == "accuracy" else None, ylim=(len(rows), -1), xlabel=unit)
 
 
@@ -76,12 +85,8 @@ def _curves(axis: Any, rows: list[Row]) -> None:
             axis.plot(
                 steps, [np.mean(by_step[step]) for step in steps], color=f"C{index}", markersize=3, **style
             )
-    axis.set(
-        xlabel="outer step",
-        ylabel=f"{unit}: validation; training, pale",
-        yscale="log" if metric == "mse" else "linear",
-    )
-    axis.legend()
+    axis.set(xlabel="outer step", ylabel=f"{unit}: validation; training, pale")
+    _finish(axis, metric)
 
 
 def _inner_steps(axis: Any, rows: list[Row]) -> None:
@@ -95,8 +100,8 @@ def _inner_steps(axis: Any, rows: list[Row]) -> None:
         )
     else:
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axis.set(xlabel="inner step", ylabel=unit, yscale="log" if metric == "mse" else "linear")
-    axis.legend()
+    axis.set(xlabel="inner step", ylabel=unit)
+    _finish(axis, metric)
 
 
 def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
