@@ -68,6 +68,19 @@ def test_recomputing_changes_nothing(float64):
     chex.assert_trees_all_close(gradient("always"), gradient("never"), rtol=1e-7, atol=1e-10)
 
 
+@pytest.mark.parametrize(("norm", "remat"), [("support", "always"), ("batch", "never")])
+def test_running_the_fixed_stages_once_changes_nothing(norm, remat, float64, monkeypatch):
+    def gradient(remat):
+        changes = {"model.adapt": "backbone/block3/*,head/*", "model.norm": norm, "rule.remat": remat}
+        problem, weights, task = problem_and_task(changes | {"rule.name": "sgd"})
+        noisy = task._replace(query=task.query + np.random.default_rng(0).normal(0, 9, task.query.shape))
+        return jax.jit(jax.value_and_grad(lambda w: problem.loss(w, noisy, 0.0)[0]))(weights)
+
+    once = gradient(remat)
+    monkeypatch.setattr(Classifier, "_moving_stages", lambda self, weights: range(4))
+    chex.assert_trees_all_close(once, gradient("never"), rtol=1e-7, atol=1e-10)
+
+
 @pytest.mark.parametrize("rule", ["lapid", "meta_sgd"])
 def test_no_learned_array_depends_on_the_class_count(rule):
     classifier = Classifier.from_config(tiny({"rule.name": rule}))

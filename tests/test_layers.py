@@ -123,6 +123,7 @@ def test_own_models_work_under_vmap_and_forward_mode():
         ("resnet12", 84, True, 7_999_365),
         ("resnet18", 224, False, 11_176_512),
         ("resnet34", 224, False, 21_284_672),
+        ("wrn28_10", 80, False, 36_472_784),
     ],
 )
 def test_parameter_counts(name, size, head, expected):

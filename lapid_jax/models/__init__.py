@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from lapid_jax.models.backbones import Backbone, Conv4, ResNet, ResNet12
+from lapid_jax.models.backbones import Backbone, Conv4, ResNet, ResNet12, WideResNet
 from lapid_jax.models.convolution import patches
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
 from lapid_jax.models.pooling import max_pool
@@ -15,6 +15,7 @@ BACKBONES: dict[str, Callable[..., Backbone]] = {
     "resnet18": ResNet,
     "resnet34": functools.partial(ResNet, depths=(3, 4, 6, 3)),
     "resnet50": functools.partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
+    "wrn28_10": WideResNet,
     "dinov2_small": Dinov2,
 }
 
@@ -28,6 +29,7 @@ __all__ = [
     "Norm",
     "ResNet",
     "ResNet12",
+    "WideResNet",
     "max_pool",
     "patches",
 ]

@@ -8,12 +8,12 @@ import flax.linen as nn
 import jax
 
 from lapid_jax.models.convolution import patches
-from lapid_jax.models.layers import ConvNorm
+from lapid_jax.models.layers import Conv, ConvNorm, Norm
 from lapid_jax.models.pooling import max_pool, relu_overlapping_pool
 
 
 class Backbone(nn.Module):
-    """A module applied to `prepare(images)`, which a task computes once for all of its inner steps."""
+    """A module from `prepare(images)` to `(N, features)`. A task prepares once for all of its inner steps."""
 
     convolution: str = "auto"
     filters: int = 64
@@ -26,10 +26,42 @@ class Backbone(nn.Module):
     @nn.nowrap
     def prepare(self, images: jax.Array) -> Any:
         """From `(N, H, W, C)` floats to this module's input."""
+        return images
+
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        """How the parameter names of each stage begin. With several, `__call__` takes a range of them."""
+        return [""]
+
+
+class _Staged(Backbone):
+    """A chain of stages, so that those which do not adapt can run once a task, outside the inner loop."""
+
+    @nn.nowrap
+    def prepare(self, images: jax.Array) -> Any:
         return patches(images)
 
+    @nn.nowrap
+    def stage(self, name: str, x: Any) -> jax.Array:
+        raise NotImplementedError
 
-class Conv4(Backbone):
+    @nn.nowrap
+    def summary(self, x: jax.Array) -> jax.Array:
+        """From the last stage's activations to features."""
+        return x.mean((0, 1))
+
+    @nn.compact
+    def __call__(self, x: Any, start: int = 0, stop: int | None = None) -> jax.Array:
+        chosen = self.stages()[start:stop]
+        for name in chosen:
+            x = self.stage(name, x)
+        return self.summary(x) if self.stages()[-1] in chosen else x
+
+
+_FOUR_BLOCKS = ["block1", "block2", "block3", "block4"]
+
+
+class Conv4(_Staged):
     """Four blocks of 3×3 convolution, normalisation, leaky ReLU and 2×2 max pooling, flattened."""
 
     filters: int = 48
@@ -37,11 +69,16 @@ class Conv4(Backbone):
     bytes_per_pixel = 600
     remat_above = 2**19
 
-    @nn.compact
-    def __call__(self, x: Any) -> jax.Array:
-        for block in range(1, 5):
-            layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=f"block{block}")
-            x = nn.leaky_relu(layer(x))
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        return _FOUR_BLOCKS
+
+    @nn.nowrap
+    def stage(self, name: str, x: Any) -> jax.Array:
+        return nn.leaky_relu(ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)(x))
+
+    @nn.nowrap
+    def summary(self, x: jax.Array) -> jax.Array:
         return x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
 
 
@@ -58,17 +95,29 @@ class _Block12(nn.Module):
         return layer(name="conv3")(y) + shortcut
 
 
-class ResNet12(Backbone):
+class ResNet12(_Staged):
     """Four residual blocks of three convolutions, pooled after the first three, then averaged."""
 
     smallest_image = 8
 
-    @nn.compact
-    def __call__(self, x: Any) -> jax.Array:
-        for block in range(4):
-            x = _Block12(self.filters << block, self.convolution, name=f"block{block + 1}")(x)
-            x = nn.leaky_relu(max_pool(x) if block < 3 else x)
-        return x.mean((0, 1))
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        return _FOUR_BLOCKS
+
+    @nn.nowrap
+    def stage(self, name: str, x: Any) -> jax.Array:
+        block = _FOUR_BLOCKS.index(name)
+        x = _Block12(self.filters << block, self.convolution, name=name)(x)
+        return nn.leaky_relu(max_pool(x) if block < 3 else x)
+
+
+def _residual_plan(filters: int, depths: Sequence[int]) -> dict[str, tuple[int, int]]:
+    """Each block's width and stride. Every group after the first doubles one and starts with the other at 2."""
+    return {
+        f"block{group + 1}_{index}": (filters << group, 2 if group and not index else 1)
+        for group, depth in enumerate(depths)
+        for index in range(depth)
+    }
 
 
 class _Residual(nn.Module):
@@ -92,7 +141,7 @@ class _Residual(nn.Module):
         return nn.relu(x + y)
 
 
-class ResNet(Backbone):
+class ResNet(_Staged):
     """The ImageNet ResNets of He et al. (2016). The defaults give ResNet-18."""
 
     bytes_per_pixel = 2000
@@ -103,12 +152,48 @@ class ResNet(Backbone):
     def prepare(self, images: jax.Array) -> Any:
         return patches(images, size=7, stride=2)
 
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        return ["stem", *_residual_plan(self.filters, self.depths)]
+
+    @nn.nowrap
+    def stage(self, name: str, x: Any) -> jax.Array:
+        if name == "stem":
+            return relu_overlapping_pool(ConvNorm(self.filters, 7, 2, self.convolution, name=name)(x))
+        width, stride = _residual_plan(self.filters, self.depths)[name]
+        return _Residual(width, stride, self.bottleneck, self.convolution, name=name)(x)
+
+
+class _PreActivated(nn.Module):
+    features: int
+    stride: int
+    convolution: str
+
     @nn.compact
-    def __call__(self, x: Any) -> jax.Array:
-        x = relu_overlapping_pool(ConvNorm(self.filters, 7, 2, self.convolution, name="stem")(x))
-        for stage, depth in enumerate(self.depths):
-            for index in range(depth):
-                stride = 2 if stage and not index else 1
-                name = f"block{stage + 1}_{index}"
-                x = _Residual(self.filters << stage, stride, self.bottleneck, self.convolution, name=name)(x)
-        return x.mean((0, 1))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activated = nn.relu(Norm(name="norm")(x))
+        y = nn.relu(ConvNorm(self.features, 3, self.stride, self.convolution, name="conv1")(activated))
+        if y.shape != x.shape:
+            x = Conv(self.features, 1, self.stride, self.convolution, name="shortcut")(activated)
+        return x + Conv(self.features, convolution=self.convolution, name="conv2")(y)
+
+
+class WideResNet(_Staged):
+    """WRN-28-10 (Zagoruyko and Komodakis, 2016), without dropout."""
+
+    filters: int = 160
+    depths: Sequence[int] = (4, 4, 4)
+    bytes_per_pixel = 50_000
+    remat_above = 2**13
+
+    @nn.nowrap
+    def stages(self) -> list[str]:
+        return ["stem", *_residual_plan(self.filters, self.depths), "norm"]
+
+    @nn.nowrap
+    def stage(self, name: str, x: Any) -> jax.Array:
+        if name == "stem":
+            return Conv(16, convolution=self.convolution, name=name)(x)
+        if name == "norm":
+            return nn.relu(Norm(name=name)(x))
+        return _PreActivated(*_residual_plan(self.filters, self.depths)[name], self.convolution, name=name)(x)

@@ -96,19 +96,45 @@ class Classifier:
         scaled = (images.astype(float) / 255 - np.array(self.mean)) / np.array(self.std)
         return self.backbone.prepare(scaled)
 
-    def encode(self, backbone: Any, prepared: Any, stats: Any = None) -> tuple[jax.Array, Any]:
-        """Features, and the statistics that normalised them: `stats`, or else those of these images."""
+    def encode(
+        self, backbone: Any, prepared: Any, stats: Any = None, stages: range | None = None
+    ) -> tuple[Any, Any]:
+        """Features, and the statistics that normalised them: `stats`, or else those of these images.
+
+        With `stages`, only those run, on the output of the stages before.
+        """
+        if stages is not None and not stages:
+            return prepared, stats or {}
+        part = () if stages in (None, self._all_stages) else (stages.start, stages.stop)  # type: ignore[union-attr]
         if stats is not None:
-            return jnp.asarray(self.backbone.apply({"params": backbone, "stats": stats}, prepared)), stats
-        features, measured = self.backbone.apply({"params": backbone}, prepared, mutable="stats")
+            return self.backbone.apply({"params": backbone, "stats": stats}, prepared, *part), stats
+        features, measured = self.backbone.apply({"params": backbone}, prepared, *part, mutable="stats")
         return features, measured.get("stats", {})
+
+    @property
+    def _all_stages(self) -> range:
+        return range(len(self.backbone.stages()))
 
     def adapted_names(self, weights: Weights) -> list[str]:
         """The rule's layers, in its order."""
         return sorted(filter(self.adaptation.adapts, _flat(weights["backbone"], {"kernel": 0, "bias": 0})))
 
-    def _adapts_backbone(self, weights: Weights) -> bool:
-        return self.adaptation.steps > 0 and self.adapted_names(weights)[0].startswith("backbone/")
+    def _moving_stages(self, weights: Weights) -> range:
+        """The stages from the first that the inner loop changes. Those before it are the trunk."""
+        names = self.adapted_names(weights) if self.adaptation.steps else []
+        moves = [any(n.startswith(f"backbone/{stage}") for n in names) for stage in self.backbone.stages()]
+        return self._all_stages[[*moves, True].index(True) :]
+
+    def _trunk(self, weights: Weights, images: jax.Array, stats: Any) -> tuple[Any, Any]:
+        """The input of the moving stages, which is the same at every inner step, and the trunk's statistics."""
+        x, used = self.prepare(images), {}
+        for index in range(self._moving_stages(weights).start):
+            stage = functools.partial(self.encode, stages=range(index, index + 1))
+            x, measured = (jax.checkpoint(stage) if self.adaptation.remat else stage)(
+                weights["backbone"], x, stats
+            )
+            used |= measured
+        return x, used
 
     def fit(
         self,
@@ -120,66 +146,85 @@ class Classifier:
         noise: jax.Array | None = None,
     ) -> tuple[Fitted, Any]:
         """Adapts to a support set. Also returns `probe` of the classifier before each step."""
-        support, one_hot = self.prepare(images), jax.nn.one_hot(labels, ways)
-        stored = weights["stats"] if self.norm == "frozen" else None
-        initial = self.encode(weights["backbone"], support, stored)
+        return self._fit(
+            weights, self._trunk(weights, images, self._stored(weights)), labels, ways, probe, noise
+        )
 
-        def encode(params: Params) -> tuple[jax.Array, Any]:
-            moved = self._adapts_backbone(weights)
-            return self.encode(_nested(params)["backbone"], support, stored) if moved else initial
+    def _stored(self, weights: Weights) -> Any:
+        return weights["stats"] if self.norm == "frozen" else None
+
+    def _fit(
+        self,
+        weights: Weights,
+        trunk: tuple[Any, Any],
+        labels: jax.Array,
+        ways: int,
+        probe: Callable[[Fitted, InnerStep], Any],
+        noise: jax.Array | None,
+    ) -> tuple[Fitted, Any]:
+        one_hot, moving = jax.nn.one_hot(labels, ways), self._moving_stages(weights)
+
+        def encode(backbone: Any) -> tuple[jax.Array, Any]:
+            features, stats = self.encode(backbone, trunk[0], self._stored(weights), moving)
+            return features, trunk[1] | stats
 
         def loss(params: Params, _: Any) -> tuple[jax.Array, Any]:
-            features, stats = encode(params)
+            features, stats = encode(_nested(params)["backbone"])
             return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
-        start = _flat(weights["backbone"], self.head.start(weights["head"], initial[0], one_hot))
+        head = self.head.start(weights["head"], encode(weights["backbone"])[0], one_hot)
         params, probed = self.adaptation.run(
             weights["rule"],
-            start,
+            _flat(weights["backbone"], head),
             loss,
             lambda current, step: probe(Fitted(current, step.aux), step),
             jax.random.key_data(jax.random.key(0)) if noise is None else noise,
         )
-        return Fitted(params, encode(params)[1]), probed
+        return Fitted(params, encode(_nested(params)["backbone"])[1]), probed
 
-    def features(self, fitted: Fitted, prepared: Any) -> jax.Array:
+    def features(self, fitted: Fitted, prepared: Any, stages: range | None = None) -> jax.Array:
         """Features of queries. Only `batch` normalisation lets them depend on each other."""
         stats = None if self.norm == "batch" else fitted.stats
-        return self.encode(_nested(fitted.params)["backbone"], prepared, stats)[0]
+        return self.encode(_nested(fitted.params)["backbone"], prepared, stats, stages)[0]
 
     def logits(self, weights: Weights, params: Params, features: jax.Array) -> jax.Array:
         """Class scores of features."""
         return self.head.logits(weights["head"], _nested(params)["head"], features)
 
-    def _query_encoder(self, images: jax.Array, ways: int) -> Callable[[Fitted], jax.Array]:
+    def _query_encoder(
+        self, weights: Weights, images: jax.Array, trunk_stats: Any, ways: int
+    ) -> Callable[[Fitted], jax.Array]:
         """`features` of an episode's queries. Where memory is short, it takes them a class at a time."""
+        features = functools.partial(self.features, stages=self._moving_stages(weights))
+
+        def trunk(part: jax.Array) -> Any:
+            return self._trunk(weights, part, None if self.norm == "batch" else trunk_stats)[0]
+
         if self.norm == "batch" or not self.adaptation.remat:
-            prepared = self.prepare(images)
-            return lambda fitted: self.features(fitted, prepared)
-        parts = jax.lax.map(self.prepare, images.reshape(ways, -1, *images.shape[1:]))
+            return functools.partial(features, prepared=trunk(images))
+        parts = jax.lax.map(trunk, images.reshape(ways, -1, *images.shape[1:]))
 
         def encode(fitted: Fitted) -> jax.Array:
-            one_part = jax.checkpoint(functools.partial(self.features, fitted), prevent_cse=False)
+            one_part = jax.checkpoint(functools.partial(features, fitted), prevent_cse=False)
             return jax.lax.map(one_part, parts).reshape(len(images), -1)
 
         return encode
 
     def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool) -> jax.Array:
         """An episode's logits after each inner step from 0, or after just the last, on a leading axis."""
-        encode = self._query_encoder(task.query, ways)
-        fit = functools.partial(self.fit, weights, task.support, task.support_labels, ways, noise=task.noise)
-        if not self._adapts_backbone(weights):
-            # Only the head moves, so the queries pass through the backbone once.
-            fitted, heads = fit(
-                lambda fitted, step: {n: p for n, p in fitted.params.items() if n.startswith("head/")}
-            )
-            score = functools.partial(self.logits, weights, features=encode(fitted))
-            earlier, last = jax.vmap(score)(heads), score(fitted.params)
-        else:
+        trunk = self._trunk(weights, task.support, self._stored(weights))
+        encode = self._query_encoder(weights, task.query, trunk[1], ways)
 
-            def predict(fitted: Fitted) -> jax.Array:
-                return self.logits(weights, fitted.params, encode(fitted))
+        def predict(fitted: Fitted) -> jax.Array:
+            return self.logits(weights, fitted.params, encode(fitted))
 
-            fitted, earlier = fit(lambda fitted, step: predict(fitted) if every_step else None)
-            last = predict(fitted)
-        return jnp.concatenate([earlier, last[None]]) if every_step else last[None]
+        fitted, earlier = self._fit(
+            weights,
+            trunk,
+            task.support_labels,
+            ways,
+            lambda fitted, step: predict(fitted) if every_step else None,
+            task.noise,
+        )
+        last = predict(fitted)[None]
+        return jnp.concatenate([earlier, last]) if every_step else last

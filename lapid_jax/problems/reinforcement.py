@@ -44,21 +44,27 @@ def _mean_return(rollouts: Rollouts) -> jax.Array:
 
 
 def _for_rollouts(rule: Rule, trained_steps: int) -> Rule:
-    """The rule with its look-ahead on a step's first batch, and at half its rate past the trained steps."""
+    """The rule with its look-ahead on a step's first batch.
+
+    Past the trained steps it starts again from a fresh state, at half its rate: memory that training
+    never used, such as a one-step LA-PID's integral, has untrained gains.
+    """
 
     def optimizer(learned: Any) -> optax.GradientTransformation:
-        halving = optax.scale_by_schedule(lambda count: jnp.where(count < trained_steps, 1, 0.5))
-        tx = optax.chain(rule.optimizer(learned), halving)
+        tx = optax.with_extra_args_support(rule.optimizer(learned))
 
         def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-            fixed, batches = extra["aux"]
+            (count, memory), (fixed, batches) = state, extra["aux"]
 
             def value_fn(part: Params) -> jax.Array:
                 return surrogate(fixed | part, _batch(batches, 0))
 
-            return tx.update(grads, state, params, value_fn=value_fn, grad=jax.grad(value_fn)(params))
+            memory = optax.tree.where(count % max(trained_steps, 1) == 0, tx.init(params), memory)
+            look_ahead = {"value_fn": value_fn, "grad": jax.grad(value_fn)(params)}
+            updates, memory = tx.update(grads, memory, params, **extra | look_ahead)
+            return optax.tree.scale(jnp.where(count < trained_steps, 1, 0.5), updates), (count + 1, memory)
 
-        return optax.GradientTransformationExtraArgs(tx.init, update)
+        return optax.GradientTransformationExtraArgs(lambda p: (jnp.zeros([], jnp.int32), tx.init(p)), update)
 
     return rule._replace(optimizer=optimizer)
 
@@ -85,7 +91,8 @@ def reinforcement(
         return {"backbone": params, "rule": trained.rule.init(rule_key, trained.adapted_part(params))}
 
     def inner_loss(params: Params, rollouts: Rollouts) -> tuple[jax.Array, Any]:
-        return surrogate(params, _batch(rollouts, -1)), (params, rollouts)
+        # The surrogate is worth zero where it is taken. With the return added, a rule can read how well it does.
+        return surrogate(params, _batch(rollouts, -1)) - _mean_return(rollouts), (params, rollouts)
 
     def explore(
         adaptation: Adaptation, weights: Weights, task: jax.Array, count: int, final_count: int

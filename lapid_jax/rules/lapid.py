@@ -26,15 +26,26 @@ def _cosine(layers: Packing, a: jax.Array, b: jax.Array) -> jax.Array:
     return layers.mean(a * b) * size_a * size_b
 
 
-INPUTS: dict[str, Callable[[Packing, jax.Array, jax.Array, jax.Array], jax.Array]] = {
-    "weight_mean": lambda layers, weight, grad, previous: layers.mean(weight),
-    "weight_variance": lambda layers, weight, grad, previous: layers.variance(weight),
-    "weight_log_variance": lambda layers, weight, grad, previous: _log_size(layers.variance(weight)),
-    "gradient_mean": lambda layers, weight, grad, previous: layers.mean(grad),
-    "gradient_log_size": lambda layers, weight, grad, previous: _log_size(layers.mean(grad * grad)),
-    "gradient_cosine": lambda layers, weight, grad, previous: _cosine(layers, grad, previous),
+class _Step(NamedTuple):
+    """What the generator's inputs are computed from. The three arrays are packed."""
+
+    weight: jax.Array
+    grad: jax.Array
+    previous: jax.Array
+    loss: jax.Array
+
+
+INPUTS: dict[str, Callable[[Packing, _Step], jax.Array]] = {
+    "weight_mean": lambda layers, step: layers.mean(step.weight),
+    "weight_variance": lambda layers, step: layers.variance(step.weight),
+    "weight_log_variance": lambda layers, step: _log_size(layers.variance(step.weight)),
+    "gradient_mean": lambda layers, step: layers.mean(step.grad),
+    "gradient_log_size": lambda layers, step: _log_size(layers.mean(step.grad * step.grad)),
+    "gradient_cosine": lambda layers, step: _cosine(layers, step.grad, step.previous),
+    # Like a logarithm, for a loss of either sign.
+    "loss": lambda layers, step: jnp.arcsinh(step.loss),
 }
-"""The statistics of a layer that the generator can read."""
+"""What the generator can read: a statistic of each layer, or the inner loss, which all layers share."""
 
 DEFAULT_INPUTS = (
     "weight_mean",
@@ -65,7 +76,8 @@ def lapid(
 ) -> base.Rule:
     """LA-PID (Yu et al., 2024): `gain = base[step, layer] × 2·sigmoid(network(statistics))[layer]`.
 
-    Untrained, it is `lapid_jax.pid(learning_rate)`. Its `update` needs `params`.
+    Untrained, it is `lapid_jax.pid(learning_rate)`. Its `update` needs `params`, and for the
+    input `"loss"` the extra argument `value`, which `adapt` gives.
 
     Args:
         steps: Rows of the base table. Later steps reuse the last.
@@ -97,13 +109,17 @@ def lapid(
                 scale_by_pid(accumulate=accumulate).init(Packing(params).pack(params)), no_gains
             )
 
-        def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, LaPidState]:
+        def update(
+            grads: Any, state: Any, params: Any = None, *, value: Any = None, **unused: Any
+        ) -> tuple[Any, LaPidState]:
             if params is None:
                 raise ValueError("LA-PID reads the weights: call update(grads, state, params)")
+            if value is None and "loss" in inputs:
+                raise ValueError("this LA-PID reads the loss: call update(grads, state, params, value=loss)")
             layers = Packing(grads)
-            weight, grad = layers.pack(params), layers.pack(grads)
+            step = _Step(layers.pack(params), layers.pack(grads), state.pid.previous, value)
             seen = jnp.concatenate(
-                [measure(layers, weight, grad, state.pid.previous) for measure in statistics]
+                [jnp.broadcast_to(measure(layers, step), state.gains.shape[1]) for measure in statistics]
             )
             factors = 2 * jax.nn.sigmoid(base.apply_network(learned["generator"], seen))
             rows = list(jnp.exp(base.row(learned["log_base"], state.pid.count)))
@@ -111,9 +127,9 @@ def lapid(
                 rows[position] *= factor
             gains = jnp.stack([rows[used.index(i)] if i in used else 0 * rows[0] for i in range(3)])
             kp, ki, kd = layers.spread(-gains)
-            updates, pid = scale_by_pid(kp, ki, kd, decay, accumulate=accumulate).update(grad, state.pid)
+            updates, pid = scale_by_pid(kp, ki, kd, decay, accumulate=accumulate).update(step.grad, state.pid)
             return layers.unpack(updates), LaPidState(pid, gains.astype(state.gains.dtype))
 
-        return optax.GradientTransformation(init_state, update)
+        return optax.GradientTransformationExtraArgs(init_state, update)
 
     return base.Rule(init, optimizer)
