@@ -39,3 +39,8 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """Replaces `path` with that content."""
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def absolute(path: str) -> str:
+    """A path that means the same from any working directory. No path stays none."""
+    return path and str(Path(path).expanduser().absolute())

@@ -12,6 +12,7 @@ from lapid_jax import run_folder
 from lapid_jax.config import load_config, override, preset_changes
 from lapid_jax.configs.tables import QUOTED_ONLY, TABLES, Cell
 from lapid_jax.errors import UserError, some, unknown
+from lapid_jax.files import absolute
 from lapid_jax.report import report
 
 _QUICK = {
@@ -58,7 +59,7 @@ def _flags(presets: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
 
 
 def _data_path(name: str, options: Options) -> str:
-    return str(Path(options.data_paths[name]).expanduser().absolute()) if name in options.data_paths else ""
+    return absolute(options.data_paths.get(name, ""))
 
 
 def _cell_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:

@@ -30,6 +30,7 @@ MACHINE_KEYS = frozenset(
         "model.convolution",
         "rule.remat",
         "train.task_slice",
+        "train.log_spectra",
         "train.checkpoint_every",
         "train.checkpoint_seconds",
     }
@@ -46,8 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Writes it whole."""
-    write_whole(path, json.dumps(content, indent=2) + "\n")
+    """Writes it whole. JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda name: None)
+    write_whole(path, json.dumps(finite, indent=2) + "\n")
 
 
 def stored_form(config: ConfigDict) -> dict[str, Any]:

@@ -50,6 +50,7 @@ def get_config() -> ConfigDict:
                 "rank": 5,
                 "modulated": ("*",),
                 "then_pid": False,
+                "context_limit": 0.0,
                 "terms": "pid",
                 "generated": "pid",
                 "inputs": (
@@ -73,6 +74,7 @@ def get_config() -> ConfigDict:
                 "learn_init": True,  # False learns only the rule.
                 "task_slice": 0,  # Tasks that a device works on at once. 0 chooses by back end.
                 "log_every": 50,
+                "log_spectra": False,  # At each validation, of a classifier's inner gradients and updates.
                 "validate_every": 500,
                 "checkpoint_every": 500,
                 "checkpoint_seconds": 300.0,

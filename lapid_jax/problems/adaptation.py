@@ -18,10 +18,16 @@ from lapid_jax.inner_loop import InnerStep, adapt
 
 Params = dict[str, jax.Array]
 RULES: dict[str, Callable[..., rules.Rule]] = {
-    name: getattr(rules, name) for name in rules.__all__ if name not in ("Rule", "fixed", "scale_by_modgrad")
+    "lapid": rules.lapid,
+    "modgrad": rules.modgrad,
+    "alfa": rules.alfa,
+    "layer_rates": rules.layer_rates,
+    "meta_sgd": rules.meta_sgd,
+    "pid": rules.pid,
+    "sgd": rules.sgd,
 }
-# The loop's own keys, and those that the `paper` preset sets whatever the method.
-_ANY_RULE = {"name", "steps", "first_order", "remat", "noise", "generated", "inputs"}
+# The loop's own keys, and those that a config or the `paper` preset sets whatever the method.
+_ANY_RULE = {"name", "steps", "first_order", "remat", "noise", "generated", "inputs", "context_limit"}
 
 
 def make_rule(settings: ConfigDict) -> rules.Rule:

@@ -67,3 +67,7 @@ class Problem(NamedTuple):
     """The names of the `"train"` and `"val"` classes."""
     digest: str = ""
     """Identifies the training and validation data."""
+    watch: Callable[[Weights], dict[str, float]] | None = None
+    """Numbers to log at each validation. It runs outside `jit`."""
+    extra_steps: int = 0
+    """How many steps past `rule.steps` the outputs of every step go on for."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from ml_collections import ConfigDict
 
@@ -20,9 +19,7 @@ from lapid_jax.models.heads import init_linear
 from lapid_jax.problems.adaptation import blend_step_losses
 from lapid_jax.problems.base import Outcome, Problem, Seen, Tasks, Weights
 from lapid_jax.problems.classifier import Classifier
-
-_INSPECTED_TASKS = 4
-_INSPECTED_QUERIES = 200
+from lapid_jax.problems.inspection import features_and_gains, spectrum_watch
 
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -47,33 +44,6 @@ def _varied(config: ConfigDict, task: Episode) -> Episode:
             images = episodes.rotate(images, task.turns[labels])
         halves.append(episodes.augment(key, images) if config.data.augment else images)
     return task._replace(support=halves[0], query=halves[1])
-
-
-def _inspect(
-    classifier: Classifier, split: Split, ways: int, shots: int, weights: Weights
-) -> dict[str, np.ndarray]:
-    """One task's adapted query features, and the gains of several tasks if the rule generates them."""
-    queries = min(_INSPECTED_QUERIES // ways + 1, int(split.counts.min()) - shots)
-
-    @jax.jit
-    def look(weights: Weights, task: Episode) -> dict[str, Any]:
-        fitted, gains = classifier.fit(
-            weights,
-            task.support,
-            task.support_labels,
-            ways,
-            lambda _, step: getattr(step.state, "gains", None),
-        )
-        return {"features": classifier.features(fitted, classifier.prepare(task.query)), "gains": gains}
-
-    draw = jax.jit(lambda seed: episodes.draw_episode(jax.random.key(seed), split, ways, shots, queries))
-    tasks = (episodes.load(split.images, jax.device_get(draw(seed))) for seed in range(_INSPECTED_TASKS))
-    first = jax.device_get(look(weights, next(tasks)))
-    arrays = {"features": first["features"], "labels": np.repeat(np.arange(ways), queries)}
-    if first["gains"] is not None and len(first["gains"]):
-        arrays["gains"] = np.stack([first["gains"], *(look(weights, task)["gains"] for task in tasks)])
-        arrays["layers"] = np.array(classifier.adapted_names(weights))
-    return arrays
 
 
 def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
@@ -120,6 +90,7 @@ def classification(
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, ways)).mean(1)
         return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
 
+    watched = config.train.log_spectra and config.rule.steps
     scored, whole = usable[config.eval.split], data[config.eval.split]
     return Problem(
         metric="accuracy",
@@ -130,7 +101,8 @@ def classification(
         outputs=outputs,
         score=lambda logits, task: _accuracy(logits, task.query_labels),
         references={"pixel_nearest_neighbour": _nearest_pixels},
-        inspect=functools.partial(_inspect, classifier, scored, ways, shots),
+        inspect=functools.partial(features_and_gains, classifier, scored, ways, shots),
+        watch=spectrum_watch(classifier, data["train"], ways, shots) if watched else None,
         protocol={
             "data": config.data.name,
             "ways": ways,

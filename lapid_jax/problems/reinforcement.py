@@ -159,5 +159,6 @@ def reinforcement(
         outputs=outputs,
         score=lambda mean_return, task: mean_return,
         inspect=inspect,
+        extra_steps=config.eval.extra_steps,
         protocol={"data": config.data.name, "shots": 2 * config.episode.shots},
     )

@@ -32,6 +32,8 @@ def report(runs: Sequence[str | Path], output: str | Path | None = None) -> str:
         "inner_steps.png",
         "training.png",
         "tsne.png",
+        "noise.png",
+        "spectra.png",
         "fits.png",
         "trajectories.png",
         "gains-*.png",

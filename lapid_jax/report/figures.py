@@ -18,11 +18,10 @@ from lapid_jax.report.summary import protocol_label
 from lapid_jax.text import printable
 
 
-def _label(row: Row) -> str:
+def _label(row: Row, apart_from: str = "") -> str:
     steps = row.results[0].settings["rule.steps"]
-    notes = [f"{steps} steps"] * (steps != row.results[0].trained["rule.steps"]) + [row.details] * bool(
-        row.details
-    )
+    notes = [f"{steps} steps"] * (steps != row.results[0].trained["rule.steps"])
+    notes += [f"{key}={value}" for key, value in row.details.items() if key != apart_from]
     return textwrap.fill(printable(row.method + (f" ({', '.join(notes)})" if notes else "")), 40)
 
 
@@ -104,6 +103,35 @@ def _inner_steps(axis: Any, rows: list[Row]) -> None:
     _finish(axis, metric)
 
 
+def _noise(axis: Any, rows: list[Row]) -> None:
+    """A line for each trained model, through its evaluations at each level of noise."""
+    metric, factor, unit = _scale(rows[0])
+    lines = collections.defaultdict(list)
+    for row in rows:
+        point = (factor * row.values(key).mean() for key in (metric, "ci95"))
+        lines[_label(row, apart_from="rule.noise")].append((row.results[0].settings["rule.noise"], *point))
+    for label, points in lines.items():
+        axis.errorbar(*zip(*sorted(points), strict=True), marker="o", markersize=3, capsize=2, label=label)
+    levels = sorted({row.results[0].settings["rule.noise"] for row in rows})
+    axis.set_xscale("symlog", linthresh=min(filter(None, levels), default=1), linscale=0.5)
+    axis.set_xticks(levels, [f"{level:g}" for level in levels])
+    axis.set(xlabel="standard deviation of the noise on inner gradients", ylabel=unit)
+    _finish(axis, metric)
+
+
+def _spectra(path: Path, runs: list[tuple[Row, list[dict[str, Any]]]]) -> None:
+    """A row of panels for each run."""
+    views = list(itertools.product(("average", "task"), ("mean", "variance")))
+    with panels(path, len(views) * len(runs), len(views), (3.3, 2.9)) as axes:
+        for axis, ((row, log), (pooling, moment)) in zip(axes, itertools.product(runs, views), strict=True):
+            for kind in ("gradient", "update"):
+                values = [line[f"spectrum/{pooling}/{kind}/{moment}"] for line in log]
+                axis.plot([line["step"] for line in log], values, marker="o", markersize=3, label=kind)
+            of = "averaged over tasks" if pooling == "average" else "of each task"
+            axis.set(title=f"{_label(row)}\nmatrices {of}", xlabel="outer step", ylabel=f"spectrum's {moment}")
+        axes[0].legend()
+
+
 def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
     from sklearn.manifold import TSNE  # Slow to import, and only this needs it.
 
@@ -161,11 +189,19 @@ def draw_figures(rows: Sequence[Row], output: Path) -> None:
     """Writes every figure that these runs have the data for."""
     _by_task(output / "accuracy.png", rows, _bars)
     _by_task(output / "inner_steps.png", rows, _inner_steps)
+    if any(row.results[0].settings["rule.noise"] for row in rows):
+        _by_task(output / "noise.png", rows, _noise)
     # Curves and inspections belong to a training, not to each evaluation of it.
     own: dict[Path, Row] = {}
     for row in rows:
         own.setdefault(row.results[0].folder, row)
     _by_task(output / "training.png", list(own.values()), _curves)
+    watched = [
+        (row, [line for line in run_folder.read_metrics(f) if "spectrum/task/update/mean" in line])
+        for f, row in own.items()
+    ]
+    if watched := [(row, log) for row, log in watched if log]:
+        _spectra(output / "spectra.png", watched)
     inspected = [
         (row, dict(np.load(f / run_folder.INSPECTION)))
         for f, row in own.items()

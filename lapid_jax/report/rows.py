@@ -57,7 +57,7 @@ class Row(NamedTuple):
 
     results: list[Result]
     cell: Cell
-    details: str
+    details: dict[str, Any]
     """The settings that tell this row from others of the same cell and protocol."""
 
     @property
@@ -83,8 +83,8 @@ class Row(NamedTuple):
         return None if figure is None else figure / 100
 
     def values(self, key: str) -> np.ndarray:
-        """That entry of each seed's results."""
-        return np.array([result.content[key] for result in self.results])
+        """That entry of each seed's results, with NaN for a score that diverged."""
+        return np.array([result.content[key] for result in self.results], float)
 
 
 def _method(settings: Mapping[str, Any]) -> str:
@@ -193,5 +193,5 @@ def collect(paths: Iterable[Path]) -> list[Row]:
         identities = [_identity(results[0]) for results in groups]
         for results, own in zip(groups, identities, strict=True):
             varying = [key for key in own if any(other.get(key) != own[key] for other in identities)]
-            rows.append(Row(results, cell, ", ".join(f"{key}={own[key]}" for key in varying)))
+            rows.append(Row(results, cell, {key: own[key] for key in varying}))
     return rows

@@ -1,11 +1,14 @@
 """A result in words."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 
-def format_score(metric: str, value: float, interval: float | None = None) -> str:
+def format_score(metric: str, value: float | None, interval: float | None = None) -> str:
     """Accuracy in percent; anything else as it is."""
+    if value is None or math.isnan(value):
+        return "diverged"
     numbers = [value] if interval is None else [value, interval]
     return " ± ".join(f"{100 * x:.2f}" if metric == "accuracy" else f"{x:.4g}" for x in numbers)
 
@@ -48,6 +51,8 @@ def describe(results: Mapping[str, Any]) -> str:
         lines.append(
             f"pixel nearest neighbour: {format_score(metric, results['pixel_nearest_neighbour'])}{unit}"
         )
+    if results.get("diverged"):
+        lines.append(f"adaptation diverged in {results['diverged']} of the episodes")
     if results["trained_steps"] < results["config"]["train"]["steps"]:
         lines.append(
             f"unfinished: trained for {results['trained_steps']} of {results['config']['train']['steps']} steps"

@@ -33,8 +33,8 @@ def _line(row: Row) -> dict[str, str]:
         "SD over seeds": format_score(metric, scores.std(ddof=1)) if len(scores) > 1 else "",
         "Protocol": protocol_label(row.first["protocol"]),
         "Parameters": str(row.first["parameters"]),
-        "Peak MB": str(row.values("peak_memory_mb").max()),
-        "Settings": row.details,
+        "Peak MB": f"{row.values('peak_memory_mb').max():.0f}",
+        "Settings": ", ".join(f"{key}={value}" for key, value in row.details.items()),
     }
 
 

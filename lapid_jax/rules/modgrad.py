@@ -38,7 +38,7 @@ def _modulator(sisters: list[dict[str, jax.Array]], context: jax.Array, shape: t
     return jax.nn.relu(outputs[1][:, 1:].T @ columns).reshape(*shape[:-1], -1)
 
 
-def scale_by_modgrad(learned: Any, look_ahead: float) -> optax.GradientTransformationExtraArgs:
+def scale_by_modgrad(learned: Any, look_ahead: float, context_limit: float = 0.0) -> optax.GradientTransformationExtraArgs:
     """Replaces `g` by `M(ν) ⊙ g`, with `ν = −∇_ν L(θ − look_ahead·M(ν) ⊙ grad)` at `ν = 0`.
 
     Its `update` needs `params`, and the extra arguments `value_fn` and `grad`, which `adapt` gives.
@@ -46,6 +46,7 @@ def scale_by_modgrad(learned: Any, look_ahead: float) -> optax.GradientTransform
     Args:
         learned: From `modgrad().init`.
         look_ahead: The rate of the trial step.
+        context_limit: If positive, `ν` shrinks smoothly to a length below this, which bounds `M`.
     """
 
     def modulate(context: jax.Array, grads: Any) -> Any:
@@ -62,7 +63,10 @@ def scale_by_modgrad(learned: Any, look_ahead: float) -> optax.GradientTransform
             )
 
         zero = jnp.zeros_like(next(iter(learned.values()))[0]["hidden_kernel"][:, 0])
-        return modulate(-jax.grad(after_trial)(zero), updates), state
+        context = -jax.grad(after_trial)(zero)
+        if context_limit:
+            context *= jax.lax.rsqrt(1 + jnp.sum(context * context) / context_limit**2)
+        return modulate(context, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 
@@ -74,6 +78,7 @@ def modgrad(
     hidden: int = 64,
     modulated: Sequence[str] = ("*",),
     then_pid: bool = False,
+    context_limit: float = 0.0,
 ) -> base.Rule:
     """ModGrad (Simon et al., 2020). Untrained, it is close to SGD.
 
@@ -84,6 +89,8 @@ def modgrad(
         hidden: The most hidden units in a sister network, whose size would otherwise be quadratic.
         modulated: Patterns for the layers to modulate, named by their path. The rest take plain steps.
         then_pid: Pass the modulated gradient through `scale_by_pid`.
+        context_limit: If positive, bounds the length of `ν`. It grows with the square of the gradient, so
+            without a bound a loss with large gradients, such as a squared error, can diverge.
     """
 
     def init(key: jax.Array, params: Any) -> Any:
@@ -102,6 +109,7 @@ def modgrad(
 
     def optimizer(learned: Any) -> optax.GradientTransformation:
         control = scale_by_pid() if then_pid else optax.identity()
-        return optax.chain(scale_by_modgrad(learned, learning_rate), control, optax.scale(-learning_rate))
+        modulation = scale_by_modgrad(learned, learning_rate, context_limit)
+        return optax.chain(modulation, control, optax.scale(-learning_rate))
 
     return base.Rule(init, optimizer)

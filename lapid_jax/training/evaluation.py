@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from lapid_jax import run_folder
 from lapid_jax.config import flatten, override
 from lapid_jax.errors import UserError, choose
+from lapid_jax.files import absolute
 from lapid_jax.problems import PROBLEMS, Problem, Weights
 from lapid_jax.training import runtime
 from lapid_jax.training.scoring import Scorer
@@ -41,9 +42,10 @@ def ensemble_size(config: ConfigDict) -> int:
 
 def make_problem(config: ConfigDict, history: Mapping[str, Any], splits: tuple[str, ...]) -> Problem:
     """The config's problem, with the classes that the weights have seen kept out of its scores."""
-    if config.eval.extra_steps and config.problem in ("classification", "supervised", "regression"):
+    problem = choose("problem", config.problem, PROBLEMS)(config, history["seen"], splits)
+    if problem.extra_steps != config.eval.extra_steps:
         raise UserError("eval.extra_steps is for reinforcement learning; evaluate with a larger rule.steps")
-    return choose("problem", config.problem, PROBLEMS)(config, history["seen"], splits)
+    return problem
 
 
 def _best_rate(config: ConfigDict, trained: Trained, models: list[Weights]) -> float:
@@ -67,12 +69,14 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
         config = override(config, {"rule.learning_rate": _best_rate(config, trained, models)})
     problem = make_problem(config, trained.record, (config.eval.split,))
     scores = Scorer(problem, config, config.eval.split, every_step=True)(models, config.eval.episodes)
+    scores[np.isinf(scores)] = np.nan
     means, last = scores.mean(0).tolist(), config.rule.steps
     steps = len(means) - len(problem.references)
     return {
         problem.metric: means[last],
         "ci95": float(1.96 * scores[:, last].std(ddof=1) / math.sqrt(len(scores))),
         "episodes": len(scores),
+        "diverged": int(np.isnan(scores).any(1).sum()),
         "per_step": means[:steps],
         **dict(zip(problem.references, means[steps:], strict=True)),
         "metric": problem.metric,
@@ -106,8 +110,7 @@ def evaluation_config(trained: ConfigDict, changes: Mapping[str, Any]) -> Config
     )
     if config.data.name != trained.data.name and "data.path" not in flatten(changes):
         config.data.path = ""
-    elif config.data.path:
-        config.data.path = str(Path(config.data.path).expanduser().absolute())
+    config.data.path = absolute(config.data.path)
     for key in run_folder.differences(trained, config):
         if key in _SETTLED or key.startswith("train."):
             raise UserError(f"{key} is settled by training, and cannot change in an evaluation")

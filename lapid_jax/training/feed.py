@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.sharding import NamedSharding
 
 from lapid_jax.problems import Tasks
@@ -30,16 +31,23 @@ class Batch(NamedTuple):
 
     def mean(self, function: Callable[[Any], Any]) -> Any:
         """The mean of `function` over the tasks of all devices, holding one slice in memory at a time."""
-        across = jax.jit(self._across(function))
+        return self._summed(functools.partial(self._share, function))
 
-        def add(total: Any, part: tuple[Any, jax.Array]) -> tuple[Any, None]:
-            tasks, shares = part
-            weigh = functools.partial(jnp.tensordot, shares, axes=1, precision="highest")
-            return jax.tree.map(lambda t, value: t + weigh(value), total, across(tasks)), None
+    def mean_gradient(self, loss: Callable[[Any, Any], Any], params: Any) -> Any:
+        """The mean of `value_and_grad(loss, has_aux=True)(params, task)`, with no gradient stored for each task."""
+        gradient = jax.value_and_grad(lambda p, part: self._share(functools.partial(loss, p), part), has_aux=True)
+        return self._summed(functools.partial(gradient, params))
 
-        shapes = jax.eval_shape(across, jax.tree.map(lambda x: x[0], self.tasks))
-        zeros = jax.tree.map(lambda s: jnp.zeros(s.shape[1:], jnp.result_type(s, self.shares)), shapes)
-        return jax.lax.psum(jax.lax.scan(add, zeros, (self.tasks, self.shares))[0], runtime.AXIS)
+    def _share(self, function: Callable[[Any], Any], part: "Batch") -> Any:
+        """One slice's share of the mean."""
+        weigh = functools.partial(jnp.tensordot, part.shares, axes=1, precision="highest")
+        return jax.tree.map(weigh, self._across(function)(part.tasks))
+
+    def _summed(self, of_slice: Callable[["Batch"], Any]) -> Any:
+        of_slice = jax.jit(of_slice)  # Traced once, for its shapes and for the loop.
+        zeros = optax.tree.zeros_like(jax.eval_shape(of_slice, jax.tree.map(lambda x: x[0], self)))
+        total, _ = jax.lax.scan(lambda total, part: (optax.tree.add(total, of_slice(part)), None), zeros, self)
+        return jax.lax.psum(total, runtime.AXIS)
 
     def _across(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if self.shares.shape[1] > 1:

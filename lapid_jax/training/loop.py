@@ -20,6 +20,7 @@ from tqdm import tqdm
 from lapid_jax import run_folder
 from lapid_jax.config import override
 from lapid_jax.errors import UserError
+from lapid_jax.files import absolute
 from lapid_jax.problems import Problem, Weights
 from lapid_jax.problems.base import PolicySearch
 from lapid_jax.training import checkpoints, journal, runtime
@@ -75,12 +76,10 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
     Called again with the same config and folder, it resumes; with more `train.steps`, it goes on.
     """
     config, folder = override(config), Path(workdir)
-    if config.data.path:
-        config.data.path = str(Path(config.data.path).expanduser().absolute())
-        if folder.resolve().is_relative_to(Path(config.data.path).resolve()) and config.data.name == "folder":
-            raise UserError(
-                f"{folder} is inside data.path, where it would be a class; choose another --workdir"
-            )
+    data = config.data
+    data.path = absolute(data.path)
+    if data.name == "folder" and data.path and folder.resolve().is_relative_to(Path(data.path).resolve()):
+        raise UserError(f"{folder} is inside data.path, where it would be a class; choose another --workdir")
     runtime.start(config.train.meta_batch)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.precision(config.precision))
@@ -217,6 +216,7 @@ def _run(config: ConfigDict, folder: Path, problem: Problem, outer: Outer, progr
                     weights, score, 1 if problem.higher_is_better else -1, ensemble_size(config)
                 )
                 line[f"val_{problem.metric}"] = score if math.isfinite(score) else None
+                line |= problem.watch(weights) if problem.watch and runtime.is_leader() else {}
             record["elapsed_seconds"] = round(time.monotonic() - clock_zero, 3)
             record["peak_memory_mb"] = max(record.get("peak_memory_mb", 0), runtime.peak_memory_mb())
             logs = last or any(step % n == 0 for n in periods[:2])

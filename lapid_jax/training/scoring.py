@@ -35,7 +35,7 @@ class Scorer:
         )
         self._split, self._pace = split, runtime.Pace()
         references = list(problem.references.values()) if every_step else []
-        columns = (config.rule.steps + config.eval.extra_steps + 1 if every_step else 1) + len(references)
+        columns = (config.rule.steps + problem.extra_steps + 1 if every_step else 1) + len(references)
 
         def score(models: Any, task: Any) -> jax.Array:
             outputs = jax.lax.map(lambda weights: problem.outputs(weights, task, every_step), models).mean(0)

@@ -68,10 +68,9 @@ def gradient_outer(task_loss: Callable[..., Any], settings: ConfigDict) -> Outer
 
     def update(weights: Weights, state: Any, batch: Batch, step: jax.Array) -> Any:
         learned = learned_part(weights, settings)
-        gradient = jax.value_and_grad(
-            lambda part, task: task_loss(weights | part, task, step / total), has_aux=True
+        (loss, outcome), grads = batch.mean_gradient(
+            lambda part, task: task_loss(weights | part, task, step / total), learned
         )
-        (loss, outcome), grads = batch.mean(lambda task: gradient(learned, task))
         updates, state = direction.update(grads, state, learned)
         rate = settings.final_learning_rate + cosine(step)
         new = weights | optax.apply_updates(learned, optax.tree.scale(-rate, updates))
