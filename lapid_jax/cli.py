@@ -1,18 +1,19 @@
 """The `lapid` command: arguments in, one call out. Heavy imports wait until a command needs them."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import lapid_jax
-from lapid_jax.config import NAMED, load_config, preset_changes
+from lapid_jax.config import NAMED, load_config, override, preset_changes
 from lapid_jax.configs.presets import PRESETS
 from lapid_jax.configs.tables import TABLES
-from lapid_jax.errors import UserError
+from lapid_jax.errors import UnknownName, UserError
 
 _KEY_PREFIX = "--config."
 _KEYS_HELP = "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5."
@@ -27,7 +28,13 @@ def _print_results(results: dict[str, Any]) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.changes, args.preset)
+    if args.config.endswith(".json"):
+        from lapid_jax import run_folder
+
+        stored = run_folder.from_stored_form(run_folder.read_json(Path(args.config)), Path(args.config))
+        config = override(stored, preset_changes(args.preset) | args.changes)
+    else:
+        config = load_config(args.config, args.changes, args.preset)
     from lapid_jax.training import train
 
     _print_results(
@@ -35,10 +42,24 @@ def _train(args: argparse.Namespace) -> None:
     )
 
 
+@contextlib.contextmanager
+def _definitions(file: str | None) -> Iterator[dict[str, str]]:
+    """Runs the config file that defines a run's own pieces. A run never names it, so opening one runs no code."""
+    if file is not None and not file.endswith(".py"):
+        raise UserError("here --config takes the Python file that defines the run's own rule, model or data")
+    try:
+        yield {"code": load_config(file).code} if file else {}
+    except UnknownName as error:
+        if file or str(error).startswith(("unknown config key", "unknown preset")):
+            raise
+        raise UserError(f"{error} If your config file defines it, add --config FILE.py") from error
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     from lapid_jax.training import evaluate
 
-    _print_results(evaluate(args.run, preset_changes(args.preset) | args.changes))
+    with _definitions(args.config) as code:
+        _print_results(evaluate(args.run, code | preset_changes(args.preset) | args.changes))
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -61,7 +82,8 @@ def _prepare(args: argparse.Namespace) -> None:
 def _predict(args: argparse.Namespace) -> None:
     from lapid_jax.predict.command import predict
 
-    predict(args.inputs, args.support, args.weights, args.output, args.sheet)
+    with _definitions(args.config):
+        predict(args.inputs, args.support, args.weights, args.output, args.sheet)
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -90,11 +112,18 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     train = command(_train, "meta-train and score a model; the same command resumes", keys=True)
-    train.add_argument("--config", default="glyphs", metavar="NAME_OR_FILE", help=", ".join(sorted(NAMED)))
+    train.add_argument(
+        "--config",
+        default="glyphs",
+        metavar="NAME_OR_FILE",
+        help=f"{', '.join(sorted(NAMED))}, a Python file, or a run's config.json",
+    )
     train.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
     evaluate = command(_evaluate, "score a trained run, with other settings or data if you like", keys=True)
     evaluate.add_argument("run", metavar="RUN", help="a run folder or an exported file")
-    reproduce = command(_reproduce, "run every cell of a table of the LA-PID paper, then report", keys=True)
+    reproduce = command(
+        _reproduce, "run a table of the LA-PID paper, or ModGrad's supplement, then report", keys=True
+    )
     reproduce.add_argument("table", choices=TABLES)
     reproduce.add_argument(
         "--workdir", type=Path, default=Path("runs/paper"), metavar="DIR", help="default: %(default)s"
@@ -138,6 +167,11 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--sheet", type=Path, metavar="FILE.png", help="draw the least certain images with their labels"
     )
+
+    for sub in (evaluate, predict):
+        sub.add_argument(
+            "--config", metavar="FILE.py", help="the file that defines the run's own pieces, if any"
+        )
 
     report = command(_report, "compare runs in tables and figures")
     report.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="run folders, or folders of them")

@@ -1,13 +1,14 @@
 """Builds, changes and checks configs. Keys are dotted names such as `train.steps`."""
 
+import inspect
 import math
-import runpy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from lapid_jax.config_file import code_digest, run_config_file
 from lapid_jax.configs import defaults
 from lapid_jax.configs.presets import PRESETS
 from lapid_jax.errors import UserError, choose, unknown
@@ -28,7 +29,8 @@ _CHOICES = {
     "rule.remat": ("auto", "always", "never"),
     "eval.split": ("val", "test"),
 }
-_SIGNED = ("data.mean", "rule.kp", "rule.ki", "rule.kd")
+_EXTRA = "extra."
+_SIGNED = ("data.mean", "rule.kp", "rule.ki", "rule.kd", _EXTRA)
 _RANGES: dict[str, tuple[float, float]] = {
     "data.image_size": (1, 1024),
     "data.std": (1e-6, math.inf),
@@ -77,7 +79,7 @@ def _parse(key: str, value: Any, like: Any) -> Any:
         if isinstance(like, str):
             return str(value)
         number = float(value)
-        low, high = _RANGES.get(key, (-math.inf if key in _SIGNED else 0, math.inf))
+        low, high = _RANGES.get(key, (-math.inf if key.startswith(_SIGNED) else 0, math.inf))
         if isinstance(like, int):
             high = min(high, 2**31 - 1)
         if not math.isfinite(number) or type(like)(number) != number:
@@ -92,17 +94,40 @@ def _parse(key: str, value: Any, like: Any) -> Any:
     return type(like)(number)
 
 
+def _extra_like(key: str, value: Any) -> Any:
+    """A config's own key takes its type from its value."""
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if "." in key.removeprefix(_EXTRA) or not all(type(item) in (bool, int, float, str) for item in items):
+        raise UserError(f"{key} must be a number, a string, true or false, or a list of one of those")
+    if not isinstance(value, list | tuple):
+        return value
+    return (0.0,) if float in map(type, items) else items
+
+
 def override(config: Mapping[str, Any] | ConfigDict, changes: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The defaults, then `config`, then `changes`, with every key and value checked."""
-    result = defaults.get_config()
-    for key, value in (flatten(config) | flatten(changes or {})).items():
-        if key not in _DEFAULTS:
-            raise unknown("config key", key, _DEFAULTS)
-        parsed = _parse(key, value, _DEFAULTS[key])
+    """The defaults, then `config`, then `changes`, with every key and value checked.
+
+    `config` may bring keys of its own under `extra`.
+    """
+    result, given = defaults.get_config(), flatten(config)
+    known = _DEFAULTS | {
+        key: _extra_like(key, value) for key, value in given.items() if key.startswith(_EXTRA)
+    }
+    for key, value in (given | flatten(changes or {})).items():
+        if key not in known:
+            raise unknown("config key", key, known)
+        parsed = _parse(key, value, known[key])
         if key in _CHOICES and parsed not in _CHOICES[key]:
             raise unknown(key, str(parsed), map(str, _CHOICES[key]))
-        result.update_from_flattened_dict({key: parsed})
+        section, _, name = key.rpartition(".")
+        (result[section] if section else result)[name] = parsed
     return result.lock()
+
+
+def call_with(function: Callable[..., Any], *settings: Mapping[str, Any] | ConfigDict) -> Any:
+    """Calls `function` with those settings that its signature names. Later ones win."""
+    named = inspect.signature(function).parameters
+    return function(**{key: value for group in settings for key, value in group.items() if key in named})
 
 
 def preset_changes(presets: Iterable[str]) -> dict[str, Any]:
@@ -115,14 +140,27 @@ def load_config(
 ) -> ConfigDict:
     """A named config or a Python file with `get_config()`, then `presets`, then `changes`.
 
+    Args:
+        name: Such as `"omniglot"` or `"mine.py"`. A file's key `base` may name the config that it changes.
+        changes: Values by dotted key.
+        presets: Names from `configs/presets.py`, applied in order.
+
+    Returns:
+        A locked `ConfigDict` with every key.
+
     Examples:
         >>> load_config("omniglot", {"episode.ways": 20}, presets=["maml"]).rule.name
         'sgd'
     """
     path = Path(name) if name.endswith(".py") else choose("config", name, NAMED)
-    if not path.is_file():
-        raise UserError(f"the config file {path} does not exist")
-    get_config = runpy.run_path(str(path)).get("get_config")
-    if get_config is None:
-        raise UserError(f"{path} must define get_config()")
-    return override(get_config(), preset_changes(presets) | flatten(changes or {}))
+    given = run_config_file(path)
+    if not isinstance(given, Mapping | ConfigDict):
+        raise UserError(f"get_config() in {path} must return a dict or a ConfigDict")
+    settings = flatten(given)
+    base = (
+        flatten(load_config(choose("base config", settings.pop("base"), NAMED).stem))
+        if "base" in settings
+        else {}
+    )
+    own = base | settings | {"code": code_digest(path)}
+    return override(own, preset_changes(presets) | flatten(changes or {}))

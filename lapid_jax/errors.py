@@ -11,12 +11,16 @@ class UserError(ValueError):
     """Bad input or settings. The command line prints the message alone, with no traceback."""
 
 
+class UnknownName(UserError):
+    """A name that no table holds."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """An error that suggests the nearest known name, and lists them all when they are few."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
     choices = f" Choices: {', '.join(names)}." if len(names) <= 30 else ""
-    return UserError(f"unknown {kind} {name!r}; did you mean {nearest!r}?{choices}")
+    return UnknownName(f"unknown {kind} {name!r}; did you mean {nearest!r}?{choices}")
 
 
 def choose(kind: str, name: str, options: Mapping[str, T]) -> T:

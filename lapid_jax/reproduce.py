@@ -1,4 +1,4 @@
-"""Runs the cells of one of the paper's tables, each in a process of its own, and reports them."""
+"""Runs the cells of one of the papers' tables, each in a process of its own, and reports them."""
 
 import logging
 import shlex
@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
 from lapid_jax.config import load_config, override, preset_changes
@@ -62,38 +64,44 @@ def _data_path(name: str, options: Options) -> str:
     return absolute(options.data_paths.get(name, ""))
 
 
-def _cell_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
-    """The training, then the evaluation if the cell is not the run's own score."""
-    method = "maml" if cell.method == "finetune" else cell.method
-    presets = ["paper", method, *options.presets]
-    changes: dict[str, Any] = {
-        "seed": seed,
-        "data.path": _data_path(cell.data, options),
-        "model.name": cell.model,
-        "episode.ways": cell.ways,
-        "episode.shots": cell.shots,
-        "train.meta_batch": 4 if cell.shots == 1 else 2,
-    }
-    if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
-        changes["data.image_size"] = 224
-    untrained = {"train.steps": 0} if method == "random_init" else {}
+def _training(
+    cell: Cell, presets: list[str], changes: dict[str, Any], seed: int, options: Options
+) -> tuple[Job, ConfigDict]:
+    """The job that trains a cell, and its config."""
+    presets = [*presets, *options.presets]
+    shape = {"model.name": cell.model, "episode.ways": cell.ways, "episode.shots": cell.shots}
+    changes = {"seed": seed, "data.path": _data_path(cell.data, options)} | shape | changes
+    untrained = {"train.steps": 0} if cell.method == "random_init" else {}
     changes |= (_QUICK if options.quick else {}) | dict(options.changes) | untrained
-    name = "-".join(
-        [cell.data, cell.model, method, f"{cell.ways}way{cell.shots}shot", *options.presets, f"seed{seed}"]
-    )
-    folder = _workdir(options) / name
+    parts = [cell.data, cell.model, cell.method, f"{cell.ways}way{cell.shots}shot", *options.presets]
+    folder = _workdir(options) / "-".join([*parts, f"seed{seed}"])
     config = load_config(cell.data, changes, presets)
     run_folder.check_compatible(folder, config)
     result = folder / run_folder.RESULTS
-    trained = result.exists() and run_folder.read_config(folder).train.steps == config.train.steps
-    jobs = [
-        Job(
-            ("train", f"--config={cell.data}", *_flags(presets, changes), f"--workdir={folder}"),
-            folder,
-            result,
-            trained,
-        )
-    ]
+    finished = result.exists() and run_folder.read_config(folder).train.steps == config.train.steps
+    arguments = ("train", f"--config={cell.data}", *_flags(presets, changes), f"--workdir={folder}")
+    return Job(arguments, folder, result, finished), config
+
+
+def _supplement_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
+    """ModGrad's training, after WRN's pre-training, which all shots share."""
+    if cell.model != "wrn28_10":
+        preset = "modgrad" if cell.model == "conv4" else "modgrad_resnet34"
+        return [_training(cell, ["supplement", preset], {}, seed, options)[0]]
+    supervised = cell._replace(method="pretrain", shots=5)
+    first, _ = _training(supervised, ["pretrain", "wrn"], {"train.steps": 60000}, seed, options)
+    origin = {"model.init_from": absolute(str(first.folder))}
+    return [first, _training(cell, ["supplement", "modgrad_wrn"], origin, seed, options)[0]]
+
+
+def _paper_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
+    """The training, then the evaluation if the cell is not the run's own score."""
+    method = "maml" if cell.method == "finetune" else cell.method
+    changes = {"train.meta_batch": 4 if cell.shots == 1 else 2}
+    if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
+        changes["data.image_size"] = 224
+    training, config = _training(cell._replace(method=method), ["paper", method], changes, seed, options)
+    jobs, folder = [training], training.folder
 
     test_presets = ["finetune"] if cell.method == "finetune" else []
     test: dict[str, Any] = {"rule.steps": cell.steps} if cell.steps != 5 else {}
@@ -109,7 +117,7 @@ def _cell_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
                 ("evaluate", str(folder), *_flags(test_presets, test)),
                 folder,
                 result,
-                trained and result.exists(),
+                training.finished and result.exists(),
             )
         )
     return jobs
@@ -130,7 +138,8 @@ def plan(table: str, options: Options) -> list[Job]:
         if name not in known:
             raise unknown("data set", name, known)
     cells = [cell for cell in TABLES[table] if cell.method != QUOTED_ONLY]
-    jobs = [job for cell in cells for seed in range(options.seeds) for job in _cell_jobs(cell, seed, options)]
+    cell_jobs = _supplement_jobs if table == "modgrad" else _paper_jobs
+    jobs = [job for cell in cells for seed in range(options.seeds) for job in cell_jobs(cell, seed, options)]
     chosen = [job for job in dict.fromkeys(jobs) if options.only in job.folder.name]
     if not chosen:
         raise UserError(f"no job of {table} has {options.only!r} in its name; --dry-run lists them")

@@ -75,12 +75,9 @@ def read_config(folder: Path) -> ConfigDict:
 
 def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
     """The keys that would change a result, with both values."""
-    before = flatten(old)
-    return {
-        k: (before[k], value)
-        for k, value in flatten(new).items()
-        if before[k] != value and k not in MACHINE_KEYS
-    }
+    before, after = flatten(old), flatten(new)
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after if key not in MACHINE_KEYS}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
 def results_path(folder: Path, trained: ConfigDict, config: ConfigDict) -> Path:
@@ -106,6 +103,10 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
     changed = differences(stored, config)
     if config.train.steps > stored.train.steps:
         del changed["train.steps"]
+    if changed.pop("code", None) and stored.code:
+        raise UserError(
+            f"{folder} was trained with other code than the config file now defines; choose another --workdir"
+        )
     if changed:
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
         raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir")

@@ -2,6 +2,7 @@ import csv
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,7 +82,11 @@ def test_each_table_plans_exactly_its_cells(table, tmp_path):
             config = trained[job.folder] = load_config(
                 job.arguments[1].partition("=")[2], settings_of(job.arguments)
             )
-            assert (config.train.meta_batch, config.episode.shots) in ((4, 1), (2, 5))
+            if config.problem == "supervised" and table == "modgrad":
+                continue
+            batches = ((3, 1), (3, 5)) if table == "modgrad" else ((4, 1), (2, 5))
+            assert (config.train.meta_batch, config.episode.shots) in batches
+            assert (config.model.name == "wrn28_10") == (Path(config.model.init_from) in trained)
         else:
             config = override(trained[job.folder], settings_of(job.arguments))
         cells.add(rows._cell(rows.Result(job.folder, {}, flatten(config), flatten(trained[job.folder]))))

@@ -11,6 +11,8 @@ def get_config() -> ConfigDict:
             "problem": "classification",
             "protocol": "standard",  # Or "released": sample and score as LA-PID's released code does.
             "precision": "float32",  # Of matrix products. Or "tensorfloat32" or "bfloat16".
+            "code": "",  # Set on loading: a digest of the functions and classes that a config file defines.
+            "extra": {},  # Keys of your own.
             "data": {
                 "name": "glyphs",
                 "path": "",

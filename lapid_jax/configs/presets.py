@@ -13,6 +13,16 @@ _SUPERVISED = {
     "train.learning_rate": 0.001,
     "train.weight_decay": 0.05,
 }
+_MODGRAD = {
+    "rule.name": "modgrad",
+    "rule.steps": 1,
+    "rule.learning_rate": 0.1,
+    "model.head": "learned",
+    "train.learning_rate": 0.001,
+    "train.meta_batch": 3,
+    "train.log_spectra": True,
+}
+_WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
 
 PRESETS: dict[str, dict[str, Any]] = {
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
@@ -32,6 +42,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train.validate_every": 500,
         "eval.val_episodes": 600,
     },
+    # The settings of ModGrad's supplement: 100,000 episodes, 3 a step, with Adam at a fixed rate.
+    "supplement": {
+        "episode.queries": 15,
+        "model.norm": "batch",
+        "data.augment": False,
+        "train.steps": 33334,
+        "train.learning_rate": 0.001,
+        "train.final_learning_rate": 0.001,
+        "train.validate_every": 1000,
+    },
     "released": {"protocol": "released", "model.norm": "batch"},
     "lapid": {"rule.name": "lapid"},
     "lapid++": {"rule.name": "lapid", "rule.accumulate": False},
@@ -48,16 +68,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "alfa": _MAML | {"rule.name": "alfa"},
     "anil": _MAML | {"model.adapt": ("head/*",)},
     # As released: one step on the last two blocks of a 64-filter Conv-4.
-    "modgrad": {
-        "rule.name": "modgrad",
-        "rule.steps": 1,
-        "rule.learning_rate": 0.1,
-        "model.filters": 64,
-        "model.head": "learned",
-        "model.adapt": ("backbone/block[34]*", "head/*"),
-        "train.learning_rate": 0.001,
-        "train.meta_batch": 3,
-    },
+    "modgrad": _MODGRAD | {"model.filters": 64, "model.adapt": ("backbone/block[34]*", "head/*")},
+    "modgrad_resnet34": _MODGRAD
+    | {"model.name": "resnet34", "data.image_size": 224, "data.augment": True}
+    | {"model.adapt": ("backbone/block4_2/*", "head/*")},
+    # Give it a model.init_from that was trained with `--preset pretrain --preset wrn`.
+    "modgrad_wrn": _MODGRAD | _WRN | {"model.adapt": ("backbone/block3_3/*", "head/*")},
+    "wrn": _WRN,
     "protonet": {"rule.name": "sgd", "rule.steps": 0, "model.head": "prototype", "model.adapt": ("head/*",)},
     "pretrain": _SUPERVISED | {"rule.name": "sgd", "rule.steps": 0, "model.head": "cosine"},
     "baseline": _SUPERVISED | _FINETUNE | {"model.head": "zero"},

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
             "data": {"name": "sinusoid"},
             "episode": {"shots": 10, "queries": 10},
             "model": {"name": "perceptron", "hidden": (40, 40)},
-            "rule": {"learning_rate": 0.003},
+            "rule": {"learning_rate": 0.003, "context_limit": 1.0},
             "train": {
                 "steps": 30000,
                 "meta_batch": 25,

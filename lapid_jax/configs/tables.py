@@ -1,4 +1,4 @@
-"""The cells of the LA-PID paper's tables, and the figure that it prints in each."""
+"""The cells of the LA-PID paper's tables with the figure that it prints in each, and of ModGrad's supplement."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ QUOTED_ONLY = "l2tt"
 """The paper does not define it, so there is nothing to run."""
 
 _MINI, _TIERED, _FC100, _CIFAR = "mini_imagenet", "tiered_imagenet", "fc100", "cifar_fs"
-Table = dict[Cell, float]
+Table = dict[Cell, float | None]
 
 
 def _grid(data: Sequence[str], rows: dict[tuple[str, str], Sequence[float | None]], ways: int = 5) -> Table:
@@ -114,6 +114,12 @@ _TABLE_7 = {
     for cell, figure in _TABLE_1.items()
     if cell.data == _MINI and cell.method in ("maml", "lapid")
 } | _grid((_MINI,), {("conv4", "lapid++"): (55.83, 71.57), ("resnet12", "lapid++"): (62.04, 77.85)})
+# The supplement gives settings, and no accuracies.
+_SUPPLEMENT: Table = {
+    Cell(_MINI, model, "modgrad", shots, steps=1): None
+    for model in ("conv4", "resnet34", "wrn28_10")
+    for shots in (1, 5)
+}
 
 TABLES: dict[str, Table] = {
     "table1": _TABLE_1,
@@ -124,6 +130,7 @@ TABLES: dict[str, Table] = {
     "table6": _TABLE_6,
     "table7": _TABLE_7,
     "tableC1": _TABLE_C1,
+    "modgrad": _SUPPLEMENT,
 }
 PUBLISHED: Table = {cell: figure for table in reversed(TABLES.values()) for cell, figure in table.items()}
 """Every printed figure. Where two tables differ on a cell, the earlier counts."""

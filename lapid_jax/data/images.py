@@ -2,11 +2,12 @@
 
 import functools
 import io
+import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pillow_heif
@@ -34,6 +35,15 @@ class ImageShape(NamedTuple):
 
     size: int
     channels: int
+
+
+def as_picture(image: Any) -> Picture:
+    """A `Picture` of a path, a file's bytes, a Pillow image, or anything that NumPy reads."""
+    if isinstance(image, str | os.PathLike):
+        return Path(image)
+    if isinstance(image, Image.Image):
+        return np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
+    return image if isinstance(image, bytes) else np.asarray(image)
 
 
 def is_image(path: Path) -> bool:

@@ -1,15 +1,24 @@
 """Opens a data set by name."""
 
+import collections
+import hashlib
 import importlib.metadata
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lapid_jax.data import classes
-from lapid_jax.data.images import ImageShape
+from lapid_jax.data.images import ImageShape, Picture, as_picture
 from lapid_jax.data.store import Split, cached_store
 from lapid_jax.data.tfds import DOWNLOADS, download
 from lapid_jax.data.tree import Tree
 from lapid_jax.errors import UserError, unknown
 from lapid_jax.files import cache_folder, write_whole
+
+SOURCES: dict[str, Callable[..., Mapping[str, Any]]] = {}
+"""Users' own: functions that give what `open_given` takes."""
 
 _IMAGENET = (
     "ImageNet may not be redistributed: get a copy of the benchmark, or ILSVRC-2012 from image-net.org"
@@ -27,7 +36,7 @@ def _pointer(name: str) -> Path:
 
 def _check_name(name: str) -> None:
     if name not in (known := ["glyphs", "folder", *classes.benchmarks()]):
-        raise unknown("data set", name, known)
+        raise unknown("data set", name, [*known, *SOURCES])
 
 
 def open_data(
@@ -65,6 +74,42 @@ def open_data(
         return cached_store(source, tree.fingerprint(), shape, find, benchmark=name != "folder")
     except UserError as error:
         raise UserError(tree.as_given(str(error))) from error
+
+
+def _identity(picture: Picture) -> bytes:
+    if isinstance(picture, np.ndarray):
+        return ascii((picture.shape, picture.dtype)).encode() + picture.tobytes()
+    if isinstance(picture, bytes):
+        return picture
+    status = Path(picture).stat()
+    return ascii((str(Path(picture).absolute()), status.st_size, status.st_mtime_ns)).encode()
+
+
+def open_given(
+    name: str, given: Mapping[Any, Any], shape: ImageShape, split_seed: int, ways: int
+) -> dict[str, Split]:
+    """The splits of `{class: images}`, or of such a dict for each of `train`, `val` and `test`."""
+    nested = isinstance(given, Mapping) and any(isinstance(value, Mapping) for value in given.values())
+    if not isinstance(given, Mapping) or (nested and not set(given) <= set(classes.SPLITS)):
+        raise UserError(
+            f"the source {name} must give {{class: images}}, or that for each of train, val and test"
+        )
+    members: classes.Classes = collections.defaultdict(list)
+    filed, digest = collections.defaultdict(set), hashlib.sha256()
+    for split, group in (given if nested else {"": given}).items():
+        for label, images in group.items():
+            pictures = list(map(as_picture, images))
+            members[str(label)] += pictures
+            filed[str(label)].add(split)
+            digest.update(ascii((split, label, len(pictures))).encode())
+            for picture in pictures:
+                digest.update(_identity(picture))
+    return cached_store(
+        ("given", name, split_seed, ways),
+        digest.hexdigest(),
+        shape,
+        lambda scratch: classes.split_own_classes(dict(sorted(members.items())), filed, split_seed, ways),
+    )
 
 
 def _glyphs(seed: int) -> classes.Splits:

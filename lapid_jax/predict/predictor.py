@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from lapid_jax.config import override
 from lapid_jax.data.classes import image_files, own_classes
-from lapid_jax.data.images import ImageShape, Picture, read_images, unreadable
+from lapid_jax.data.images import ImageShape, Picture, as_picture, read_images, unreadable
 from lapid_jax.data.tree import Tree
 from lapid_jax.errors import UserError, some
 from lapid_jax.models import pretrained
@@ -49,12 +49,8 @@ def _pictures(images: Images) -> Iterator[Picture]:
         or (len(shape) == 3 and shape[2] <= 4)
     )
     for item in [images] if single else images:  # type: ignore[union-attr]
-        if isinstance(item, str | os.PathLike):
-            yield from image_files(Path(item))
-        elif isinstance(item, Image.Image):
-            yield np.asarray(ImageOps.exif_transpose(item).convert("RGBA"))
-        else:
-            yield item if isinstance(item, bytes) else np.asarray(item)
+        picture = as_picture(item)
+        yield from image_files(picture) if isinstance(picture, Path) else [picture]
 
 
 def _in_batches(
@@ -185,7 +181,7 @@ def _fit_pretrained(
 def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int) -> tuple[ImageShape, Any]:
     trained = load_trained(source)
     config = trained.config
-    if config.problem in ("regression", "reinforcement"):
+    if config.model.name == "perceptron":
         raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
     model = trained.models(shapes_of(functools.partial(as_trained.init, ways=config.episode.ways)))[0]

@@ -12,6 +12,7 @@ import optax
 from ml_collections import ConfigDict
 
 from lapid_jax import rules
+from lapid_jax.config import call_with
 from lapid_jax.configs import defaults
 from lapid_jax.errors import UserError, choose, some
 from lapid_jax.inner_loop import InnerStep, adapt
@@ -30,14 +31,20 @@ RULES: dict[str, Callable[..., rules.Rule]] = {
 _ANY_RULE = {"name", "steps", "first_order", "remat", "noise", "generated", "inputs", "context_limit"}
 
 
-def make_rule(settings: ConfigDict) -> rules.Rule:
-    """The rule `settings.name`, given those settings that its function takes."""
+def make_rule(config: ConfigDict) -> rules.Rule:
+    """The rule `rule.name`, given those settings of `rule` and `extra` that its function takes."""
+    settings = config.rule
     factory = choose("rule", settings.name, RULES)
     taken, usual = inspect.signature(factory).parameters, defaults.get_config().rule
     for name in sorted(set(settings) - set(taken) - _ANY_RULE):
         if settings[name] != usual[name]:
             raise UserError(f"the rule {settings.name} does not use rule.{name}")
-    return factory(**{name: settings[name] for name in taken if name in settings})
+    rule = call_with(factory, settings, config.extra)
+    if not isinstance(rule, rules.Rule):
+        raise UserError(
+            f"the rule {settings.name} must return a Rule; lapid_jax.rules.fixed makes one of an optax optimizer"
+        )
+    return rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Adaptation:
         settings = config.rule
         remat = settings.remat == "always" or (settings.remat == "auto" and large)
         return cls(
-            make_rule(settings),
+            make_rule(config),
             settings.steps,
             config.model.adapt,
             settings.first_order,

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from lapid_jax.config import call_with
 from lapid_jax.data import episodes
 from lapid_jax.data.classes import benchmarks
 from lapid_jax.data.episodes import Episode
-from lapid_jax.data.sources import open_data
+from lapid_jax.data.sources import SOURCES, open_data, open_given
 from lapid_jax.data.store import Split
 from lapid_jax.errors import UserError
 from lapid_jax.models.heads import init_linear
@@ -48,6 +49,9 @@ def _varied(config: ConfigDict, task: Episode) -> Episode:
 
 def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
     data = config.data
+    if data.name in SOURCES:
+        given = call_with(SOURCES[data.name], data, config.extra)
+        return open_given(data.name, given, classifier.shape, data.split_seed, config.episode.ways)
     return open_data(data.name, data.path, classifier.shape, data.split_seed, config.episode.ways)
 
 

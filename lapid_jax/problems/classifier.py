@@ -12,6 +12,7 @@ import optax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from lapid_jax.config import call_with
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError, choose
 from lapid_jax.inner_loop import InnerStep
@@ -54,7 +55,9 @@ class Classifier:
         """The classifier that a config describes."""
         model, data = config.model, config.data
         width = {"filters": model.filters} if model.filters else {}
-        backbone = choose("model", model.name, BACKBONES)(convolution=model.convolution, **width)
+        backbone = call_with(
+            choose("model", model.name, BACKBONES), {"convolution": model.convolution}, width, config.extra
+        )
         if data.image_size < backbone.smallest_image:
             raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
         if not {len(data.mean), len(data.std)} <= {1, data.channels}:

@@ -62,7 +62,10 @@ def spectrum_watch(
 
     def matrices(fitted: Fitted, step: InnerStep) -> dict[str, list[jax.Array]]:
         names = [n for n, g in step.grads.items() if n.startswith("backbone/") and g.ndim > 1]
-        trees = {"gradient": step.grads, "update": jax.tree.map(jax.numpy.subtract, step.updated, step.params)}
+        trees = {
+            "gradient": step.grads,
+            "update": jax.tree.map(jax.numpy.subtract, step.updated, step.params),
+        }
         return {kind: [tree[n].reshape(-1, tree[n].shape[-1]) for n in names] for kind, tree in trees.items()}
 
     @jax.jit

@@ -128,7 +128,9 @@ def _spectra(path: Path, runs: list[tuple[Row, list[dict[str, Any]]]]) -> None:
                 values = [line[f"spectrum/{pooling}/{kind}/{moment}"] for line in log]
                 axis.plot([line["step"] for line in log], values, marker="o", markersize=3, label=kind)
             of = "averaged over tasks" if pooling == "average" else "of each task"
-            axis.set(title=f"{_label(row)}\nmatrices {of}", xlabel="outer step", ylabel=f"spectrum's {moment}")
+            axis.set(
+                title=f"{_label(row)}\nmatrices {of}", xlabel="outer step", ylabel=f"spectrum's {moment}"
+            )
         axes[0].legend()
 
 

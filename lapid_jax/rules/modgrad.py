@@ -38,7 +38,9 @@ def _modulator(sisters: list[dict[str, jax.Array]], context: jax.Array, shape: t
     return jax.nn.relu(outputs[1][:, 1:].T @ columns).reshape(*shape[:-1], -1)
 
 
-def scale_by_modgrad(learned: Any, look_ahead: float, context_limit: float = 0.0) -> optax.GradientTransformationExtraArgs:
+def scale_by_modgrad(
+    learned: Any, look_ahead: float, context_limit: float = 0.0
+) -> optax.GradientTransformationExtraArgs:
     """Replaces `g` by `M(ν) ⊙ g`, with `ν = −∇_ν L(θ − look_ahead·M(ν) ⊙ grad)` at `ν = 0`.
 
     Its `update` needs `params`, and the extra arguments `value_fn` and `grad`, which `adapt` gives.

@@ -85,6 +85,8 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
             "split": config.eval.split,
             "models": len(models),
             "digest": "",
+            "data": config.data.name,
+            "shots": config.episode.shots,
             **problem.protocol,
             "pretrained": trained.record["pretrained"],
             "contaminated": problem.protocol.get("contaminated", False)

@@ -35,7 +35,9 @@ class Batch(NamedTuple):
 
     def mean_gradient(self, loss: Callable[[Any, Any], Any], params: Any) -> Any:
         """The mean of `value_and_grad(loss, has_aux=True)(params, task)`, with no gradient stored for each task."""
-        gradient = jax.value_and_grad(lambda p, part: self._share(functools.partial(loss, p), part), has_aux=True)
+        gradient = jax.value_and_grad(
+            lambda p, part: self._share(functools.partial(loss, p), part), has_aux=True
+        )
         return self._summed(functools.partial(gradient, params))
 
     def _share(self, function: Callable[[Any], Any], part: "Batch") -> Any:
@@ -46,7 +48,9 @@ class Batch(NamedTuple):
     def _summed(self, of_slice: Callable[["Batch"], Any]) -> Any:
         of_slice = jax.jit(of_slice)  # Traced once, for its shapes and for the loop.
         zeros = optax.tree.zeros_like(jax.eval_shape(of_slice, jax.tree.map(lambda x: x[0], self)))
-        total, _ = jax.lax.scan(lambda total, part: (optax.tree.add(total, of_slice(part)), None), zeros, self)
+        total, _ = jax.lax.scan(
+            lambda total, part: (optax.tree.add(total, of_slice(part)), None), zeros, self
+        )
         return jax.lax.psum(total, runtime.AXIS)
 
     def _across(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
