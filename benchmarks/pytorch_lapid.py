@@ -7,9 +7,10 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from pytorch_rules import part, pid_update
 from torch.nn import functional as F
 
-STEPS, DECAY, FLOOR = 5, 0.9, 1e-10
+STEPS = 5
 
 
 def conv_norm(params, name, x, stats, mode, pool=False):
@@ -44,45 +45,6 @@ def logits(params, x, stats, mode):
             x = F.leaky_relu(layer(block, x, pool=True))
     features = x.mean((2, 3)) if residual else x.permute(0, 2, 3, 1).flatten(1)
     return features @ params["head/kernel"] + params["head/bias"]
-
-
-def pid_update(rule, base, later, params, grads, memory):
-    """One LA-PID step. `later` is 0 on the first step and 1 after it."""
-    rows = []
-    for name, weight in params.items():
-        grad, previous = grads[name], memory[name][2]
-        power, previous_power = (grad * grad).mean(), (previous * previous).mean()
-        rows.append(
-            torch.stack(
-                [
-                    weight.mean(),
-                    weight.var(correction=0),
-                    grad.mean(),
-                    power,
-                    previous_power,
-                    (grad * previous).mean(),
-                ]
-            )
-        )
-    mean, variance, grad_mean, power, previous_power, overlap = torch.stack(rows, 1)
-    cosine = overlap * torch.rsqrt(power + FLOOR) * torch.rsqrt(previous_power + FLOOR)
-    seen = torch.cat(
-        [mean, 0.1 * torch.log(variance + FLOOR), grad_mean, 0.1 * torch.log(power + FLOOR), cosine]
-    )
-    hidden = torch.relu(seen @ rule["generator/hidden_kernel"] + rule["generator/hidden_bias"])
-    gains = (
-        base
-        * 2
-        * torch.sigmoid(hidden @ rule["generator/output_kernel"] + rule["generator/output_bias"]).view(3, -1)
-    )
-    updated, remembered = {}, {}
-    for (name, weight), (kp, ki, kd) in zip(params.items(), gains.T, strict=True):
-        grad, (momentum, derivative, previous) = grads[name], memory[name]
-        integral = DECAY * momentum
-        derivative = torch.lerp(derivative, later * (grad - previous), 1 - DECAY)
-        updated[name] = weight - (kp * grad + ki * integral + kd * derivative)
-        remembered[name] = integral + grad, derivative, grad
-    return updated, remembered
 
 
 class Learner:
@@ -159,9 +121,7 @@ class Learner:
             x if self.variant == "func" else x.contiguous(memory_format=self.layout) for x in task[::2]
         )
         params = {name: weights[name] for name in sorted(weights) if name.startswith("backbone/")}
-        rule = {
-            name.removeprefix("rule/"): value for name, value in weights.items() if name.startswith("rule/")
-        }
+        rule = part(weights, "rule/")
         last = params.get("backbone/block4/shortcut/scale")
         features = (
             len(last)

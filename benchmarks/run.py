@@ -12,11 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cases import CASES
-
-# `baseline` is plain MAML with batch normalisation, which is less work. The rest compute what lapid_jax does.
-VARIANTS = ["baseline", "eager", "channels_last", "func", "threads", "threads_channels_last", "compile"]
-
+from cases import CASES, VARIANTS, Images
 
 # Keeping freed memory spares PyTorch's tuned variants a page fault for every new tensor.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
@@ -49,7 +45,11 @@ def comparison(ours, theirs, key):
     """Our time, then the baseline's and the best other variant's, each with its ratio to ours."""
 
     def versus(result):
-        return f"{1000 * result[key]:.0f} ({result[key] / ours[key]:.1f}×)" if key in result else "failed"
+        return (
+            f"{1000 * result[key]:.{1 if result[key] < 0.1 else 0}f} ({result[key] / ours[key]:.1f}×)"
+            if key in result
+            else "failed"
+        )
 
     rivals = {name: result for name, result in theirs.items() if name != "baseline" and key in result}
     best = min(rivals, key=lambda name: rivals[name][key], default="")
@@ -80,28 +80,35 @@ def main():
     machine = measure("machine", CASES[0], changes)
     if not machine.get("disagreement", 1) < 1e-8:
         raise SystemExit("the two frameworks do not compute the same loss and meta-gradient")
-    variants = (
-        [v for v in VARIANTS if not (machine["gpu"] and "threads" in v)]
-        if args.variants is None
-        else args.variants
-    )
+    suited = [variant for variant in VARIANTS if not (machine["gpu"] and "threads" in variant)]
+    variants = suited if args.variants is None else args.variants
     training, evaluation = [], []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["BENCHMARK_WEIGHTS"] = str(Path(scratch, "weights.npz"))
         for case in (case for case in CASES if re.search(args.cases, str(case))):
-            flop = measure("prepare", case, changes)["flop"]
-            rate = machine["rate"] / flop
-            steps = round(max(1, min(200, 3 * rate), min(4, 16 * rate)))
+            flop = measure("prepare", case, changes).get("flop", 0)
+            if flop:
+                rate = machine["rate"] / flop
+                steps = round(max(1, min(200, 3 * rate), min(4, 16 * rate)))
+            else:
+                steps = 1000 if case.config == "sinusoid" else 8
             ours = measure("ours_training", case, changes, steps)
-            theirs = {variant: measure("pytorch", case, changes, variant) for variant in variants}
+            theirs = {
+                name: measure("pytorch", case, changes, name) for name in variants if name in case.variants
+            }
             if ours:
                 times, best = comparison(ours, theirs, "step")
                 both = [
                     f"{ours[key]:.0f} / {best[key]:.0f}" if best else f"{ours[key]:.0f}"
                     for key in ("start", "memory")
                 ]
-                training.append([str(case), *times, *both, f"{flop / ours['step'] / machine['rate']:.0%}"])
-            if case.order == 2 and (scored := measure("ours_evaluation", case, changes, steps)):
+                share = f"{flop / ours['step'] / machine['rate']:.0%}" if flop else ""
+                training.append([str(case), *times, *both, share])
+            if (
+                isinstance(case, Images)
+                and case.order == 2
+                and (scored := measure("ours_evaluation", case, changes, steps))
+            ):
                 evaluation.append(
                     [str(case).removesuffix("-order2"), *comparison(scored, theirs, "episode")[0]]
                 )

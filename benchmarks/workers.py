@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, disagreement
+from cases import CASES, Images
 
 SECONDS = 2.5
 
@@ -31,8 +31,8 @@ def problem_of(case, changes):
     from lapid_jax.config import load_config
     from lapid_jax.problems import PROBLEMS
 
-    config = load_config("glyphs", case.changes() | changes)
-    return config, PROBLEMS["classification"](config)
+    config = load_config(case.config, case.changes() | changes)
+    return config, PROBLEMS[config.problem](config)
 
 
 def ours_training(case, changes, steps):
@@ -48,7 +48,7 @@ def ours_training(case, changes, steps):
     )
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch, "run")
-        command = [sys.executable, "-m", "lapid_jax", "train", f"--workdir={run}"]
+        command = [sys.executable, "-m", "lapid_jax", "train", f"--config={case.config}", f"--workdir={run}"]
         command += [f"--config.{key}={value}" for key, value in settings.items()]
         started, first_line = time.perf_counter(), None
         with subprocess.Popen(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch}) as process:
@@ -82,18 +82,14 @@ def ours_evaluation(case, changes, steps):
         return {"episode": timed(lambda: scorer([weights], episodes))[1] / episodes}
 
 
-def torch_setup(case, variant, device):
-    import torch
-    from pytorch_lapid import Learner
+def torch_setup(case, changes, variant, device):
+    from lapid_jax.config import load_config
 
-    weights = dict(np.load(os.environ["BENCHMARK_WEIGHTS"]))
-
-    def half(count):
-        images = torch.randn(case.ways * count, 3, case.size, case.size, device=device)
-        return images, torch.arange(case.ways, device=device).repeat_interleave(count)
-
-    tasks = [(*half(case.shots), *half(15)) for _ in range(case.tasks)]
-    return Learner(weights, case.ways, variant, case.order == 1, device), tasks
+    weights, config = (
+        dict(np.load(os.environ["BENCHMARK_WEIGHTS"])),
+        load_config(case.config, case.changes() | changes),
+    )
+    return case.learner(weights, config, variant, device), case.torch_tasks(device)
 
 
 def pytorch(case, changes, variant):
@@ -105,7 +101,7 @@ def pytorch(case, changes, variant):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
         changes["precision"] != "float32"
     )
-    learner, tasks = torch_setup(case, variant, device)
+    learner, tasks = torch_setup(case, changes, variant, device)
     if variant == "compile":  # Compiling from two threads at once is not safe.
         started = time.perf_counter()
         learner.train_step(tasks[:1])
@@ -113,7 +109,7 @@ def pytorch(case, changes, variant):
     first, step = timed(lambda: learner.train_step(tasks))
     memory = torch.cuda.max_memory_allocated() if device == "cuda" else resource.getrusage(0).ru_maxrss * 1024
     result = {"step": step, "start": start if variant == "compile" else first, "memory": memory // 10**6}
-    if case.order == 2:
+    if isinstance(case, Images) and case.order == 2:
         if variant == "compile":
             learner.evaluate(tasks[:1])
         result["episode"] = timed(lambda: learner.evaluate(tasks))[1] / case.tasks
@@ -129,7 +125,9 @@ def prepare(case, changes, unused):
 
     weights = jax.jit(problem_of(case, changes)[1].init)(jax.random.key(0))
     np.savez(os.environ["BENCHMARK_WEIGHTS"], **named_arrays(jax.device_get(weights)))
-    learner, tasks = torch_setup(case, "eager", "meta")
+    if not isinstance(case, Images):
+        return {}
+    learner, tasks = torch_setup(case, changes, "eager", "meta")
     with FlopCounterMode(display=False) as counter:
         learner.loss_and_gradients(tasks[:1])
     return {"flop": counter.get_total_flops() * case.tasks}
@@ -140,6 +138,7 @@ def machine(case, changes, unused):
     import jax
     import optax
     import torch
+    from agreement import disagreement
 
     import lapid_jax
 
@@ -166,7 +165,7 @@ def machine(case, changes, unused):
         "rate": 2 * size**3 / timed(lambda: product(matrix).block_until_ready())[1],
         "pid": update_time(lapid_jax.pid(1e-3)),
         "adam": update_time(optax.adam(1e-3)),
-        "disagreement": max(disagreement("conv4", 2)),
+        "disagreement": disagreement(Images("conv4", 20, 3, 2)),
     }
 
 

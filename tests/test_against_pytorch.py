@@ -3,11 +3,23 @@ from helpers import ROOT
 
 
 @pytest.mark.parametrize(
-    ("model", "order", "variant"), [("conv4", 2, "func"), ("conv4", 1, "eager"), ("resnet12", 2, "eager")]
+    ("case", "variant"),
+    [
+        (("conv4", 20, 3, 2, 2), "func"),
+        (("conv4", 20, 3, 2, 1), "eager"),
+        (("resnet12", 20, 3, 2, 2), "eager"),
+        (("conv4", 20, 3, 2, 2, "modgrad"), "eager"),
+        (("wrn28_10", 8, 3, 2, 2, "modgrad"), "eager"),
+        (("sinusoid", "modgrad"), "func"),
+        (("navigation", "lapid"), "func"),
+        (("navigation", "modgrad"), "func"),
+    ],
+    ids=str,
 )
-def test_loss_and_meta_gradient_match_an_independent_implementation(model, order, variant, monkeypatch):
+def test_loss_and_meta_gradient_match_an_independent_implementation(case, variant, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    from cases import disagreement
+    from agreement import disagreement
+    from cases import Images, Perceptron
 
-    assert max(disagreement(model, order, variant)) < 1e-8
+    assert disagreement((Images if len(case) > 2 else Perceptron)(*case), variant) < 1e-8

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
             "data": {"name": "navigation"},
             "episode": {"shots": 20, "queries": 20},
             "model": {"name": "perceptron", "hidden": (100, 100)},
-            # Standardised advantages show the goal's direction but not its distance. The loss, which is minus the return, does.
+            # The gradient shows the goal's direction. Only the loss, which is minus the return, shows its distance.
             "rule": {"steps": 1, "learning_rate": 0.5, "inputs": ("gradient_log_size", "loss")},
             "train": {"steps": 200, "meta_batch": 20, "task_slice": 1, "log_every": 10, "validate_every": 25},
             "eval": {"extra_steps": 2},
