@@ -69,9 +69,10 @@ def get_config() -> ConfigDict:
                 "batch_size": 32,  # Images in each of the `meta_batch` parts of a "supervised" step.
                 "learning_rate": 0.003,
                 "final_learning_rate": 0.0,
+                "muon": 0.0,  # If positive, convolution kernels take Muon's steps, at this multiple of the rate.
                 "weight_decay": 0.0,
                 "clip_norm": 10.0,  # 0 turns clipping off.
-                "max_kl": 0.01,  # TRPO's limit, which takes the place of those four in reinforcement learning.
+                "max_kl": 0.01,  # TRPO's limit, which takes the place of those five in reinforcement learning.
                 "multi_step_loss": 0.0,  # The share of training over which every step's query loss fades out.
                 "learn_init": True,  # False learns only the rule.
                 "task_slice": 0,  # Tasks that a device works on at once. 0 chooses by back end.

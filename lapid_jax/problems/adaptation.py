@@ -60,7 +60,7 @@ class Adaptation:
     """The standard deviation of Gaussian noise on every entry of the inner gradients."""
 
     @classmethod
-    def from_config(cls, config: ConfigDict, large: bool) -> "Adaptation":
+    def from_config(cls, config: ConfigDict, large: bool = False) -> "Adaptation":
         """`large` says that keeping every step's activations would take much memory."""
         settings = config.rule
         remat = settings.remat == "always" or (settings.remat == "auto" and large)
@@ -89,13 +89,15 @@ class Adaptation:
         params: Params,
         loss_fn: Callable[[Params, Any], tuple[jax.Array, Any]],
         probe: Callable[[Params, InnerStep], Any],
-        noise: jax.Array,
+        noise: jax.Array | None = None,
         inputs: Any = None,
     ) -> tuple[Params, Any]:
         """All parameters after adapting, and `probe(all_parameters_before_the_step, step)` for each step.
 
-        `loss_fn` also gets the step's row of `inputs`. `noise` is key data.
+        `loss_fn(params, row)` gets the step's row of `inputs`, and gives `(loss, aux)`. `noise` is key
+        data for `rule.noise`: without it, every task meets the same noise.
         """
+        noise_key = jax.random.key(0) if noise is None else jax.random.wrap_key_data(noise)
 
         def loss(part: Params, step_input: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
             key, row = step_input
@@ -111,10 +113,7 @@ class Adaptation:
             self.adapted_part(params),
             self.rule.optimizer(learned),
             self.steps,
-            inputs=(
-                jax.random.split(jax.random.fold_in(jax.random.wrap_key_data(noise), 2**31), self.steps),
-                inputs,
-            ),
+            inputs=(jax.random.split(jax.random.fold_in(noise_key, 2**31), self.steps), inputs),
             has_aux=True,
             probe=lambda step: probe(params | step.params, step),
             first_order=self.first_order,

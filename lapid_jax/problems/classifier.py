@@ -181,7 +181,7 @@ class Classifier:
             _flat(weights["backbone"], head),
             loss,
             lambda current, step: probe(Fitted(current, step.aux), step),
-            jax.random.key_data(jax.random.key(0)) if noise is None else noise,
+            noise,
         )
         return Fitted(params, encode(_nested(params)["backbone"])[1]), probed
 

@@ -57,7 +57,7 @@ def regression(
     """A perceptron that adapts by `loss_fn`, is meta-trained by it, and is scored by squared error."""
     sample = sampler or choose("regression task", config.data.name, SAMPLERS)
     adaptation, shots, fade = (
-        Adaptation.from_config(config, large=False),
+        Adaptation.from_config(config),
         config.episode.shots,
         config.train.multi_step_loss,
     )

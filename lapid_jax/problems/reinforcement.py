@@ -77,7 +77,7 @@ def reinforcement(
 ) -> Problem:
     """A Gaussian policy that adapts on `episode.shots` rollouts an update, and twice as many when scored."""
     world = environment or choose("environment", config.data.name, ENVIRONMENTS)
-    trained = Adaptation.from_config(config, large=False)
+    trained = Adaptation.from_config(config)
     trained = dataclasses.replace(trained, rule=_for_rollouts(trained.rule, trained.steps))
     extended = dataclasses.replace(trained, steps=trained.steps + config.eval.extra_steps)
     # ModGrad finds its context on one batch and steps on another. They share the update's rollouts.

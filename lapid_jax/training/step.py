@@ -46,23 +46,39 @@ def learned_part(weights: Weights, settings: ConfigDict) -> Weights:
     }
 
 
+def _precondition(muon: float) -> optax.GradientTransformation:
+    """Adam, or with `muon`, orthogonalised momentum of that size for convolution kernels and Adam for the rest."""
+    if not muon:
+        return optax.scale_by_adam()
+    as_matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
+    orthogonal = optax.contrib.scale_by_muon(
+        beta=0.9, weight_dimension_numbers=lambda kernels: jax.tree.map(lambda _: as_matrix, kernels)
+    )
+
+    def labels(weights: Weights) -> Any:
+        return _of_model(weights, lambda kernel: kernel.ndim == 4)
+
+    return optax.partition(
+        {True: optax.chain(orthogonal, optax.scale(muon)), False: optax.scale_by_adam()}, labels
+    )
+
+
+def _of_model(weights: Weights, test: Callable[[jax.Array], bool]) -> Any:
+    """`test` of each array of the model, and False for the rule's."""
+    return {n: jax.tree.map(lambda x, n=n: n != "rule" and test(x), part) for n, part in weights.items()}
+
+
 def gradient_outer(task_loss: Callable[..., Any], settings: ConfigDict) -> Outer:
-    """AdamW on the mean meta-gradient, with clipping and cosine decay."""
+    """AdamW or Muon on the mean meta-gradient, with clipping and cosine decay."""
     if settings.final_learning_rate > settings.learning_rate:
         raise UserError(
             f"train.final_learning_rate ({settings.final_learning_rate}) is above train.learning_rate; lower it too"
         )
     total = max(settings.steps, 1)
-
-    def decayed(weights: Weights) -> Any:
-        return {
-            n: jax.tree.map(lambda x, n=n: n != "rule" and x.ndim > 1, part) for n, part in weights.items()
-        }
-
     direction = optax.chain(
         optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
-        optax.scale_by_adam(),
-        optax.add_decayed_weights(settings.weight_decay, decayed),
+        _precondition(settings.muon),
+        optax.add_decayed_weights(settings.weight_decay, lambda w: _of_model(w, lambda x: x.ndim > 1)),
     )
     cosine = optax.cosine_decay_schedule(settings.learning_rate - settings.final_learning_rate, total)
 
