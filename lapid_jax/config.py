@@ -25,6 +25,7 @@ _CHOICES = {
     "data.channels": (1, 3),
     "data.placement": ("auto", "device", "stream"),
     "model.norm": ("support", "batch", "frozen"),
+    "model.activation": ("leaky_relu", "gelu"),
     "model.convolution": ("auto", "matmul", "lax"),
     "rule.remat": ("auto", "always", "never"),
     "eval.split": ("val", "test"),

@@ -88,6 +88,21 @@ def test_no_learned_array_depends_on_the_class_count(rule):
     assert three == twenty
 
 
+def test_logged_spectra_are_those_of_the_gradient_and_the_update():
+    changes = {"rule.name": "meta_sgd", "model.adapt": "backbone/block2/kernel", "train.log_spectra": True}
+    problem, weights, _ = problem_and_task(changes)
+    plain = problem.watch(weights)
+    assert plain["spectrum/task/update/mean"] == pytest.approx(plain["spectrum/task/gradient/mean"], rel=1e-3)
+    # Rates that move one filter alone make an update of rank 1.
+    masked = problem.watch(
+        weights | {"rule": jax.tree.map(lambda r: r * np.array([1, 0, 0]), weights["rule"])}
+    )
+    assert [masked[f"spectrum/task/update/{name}"] for name in ("mean", "variance")] == pytest.approx(
+        [1, 0], abs=1e-4
+    )
+    assert masked["spectrum/task/gradient/mean"] == plain["spectrum/task/gradient/mean"] > 1.2
+
+
 def test_prototype_head_ranks_by_distance_to_class_means():
     classifier = Classifier.from_config(tiny({"rule.steps": 0}, ["protonet"]))
     features, labels = np.random.default_rng(0).normal(size=(6, 4)).astype("f4"), np.array([0, 0, 0, 1, 2, 2])

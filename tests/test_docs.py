@@ -26,7 +26,7 @@ def test_examples_run_and_their_assertions_hold(block, tmp_path, monkeypatch, re
     exec(BLOCKS[block], {})
 
 
-@pytest.mark.parametrize("module", ["controller", "inner_loop", "control", "config"])
+@pytest.mark.parametrize("module", ["controller", "inner_loop", "control", "config", "spectra"])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"lapid_jax.{module}"))
     assert attempted and not failed

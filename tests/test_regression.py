@@ -38,10 +38,14 @@ def test_a_short_run_learns_and_reports(rule, tmp_path):
     )
     results = train(config, tmp_path)
     assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 3
-    if rule == "lapid":  # ModGrad's modulator is unbounded, and this much noise makes some tasks diverge.
+    if rule == "lapid":
         assert evaluate(tmp_path, {"rule.noise": 5})["mse"] > 1.02 * results["mse"]
-    assert "sinusoid 10-shot" in report([tmp_path])
-    assert np.asarray(Image.open(tmp_path / "report/fits.png").convert("L")).std() > 10
+        assert evaluate(tmp_path, {"rule.noise": 1e30})["diverged"] == 100
+        assert not any("NaN" in path.read_text() for path in tmp_path.glob("evaluations/*.json"))
+        table = report([tmp_path])
+        assert "sinusoid 10-shot" in table and "diverged" in table
+        for figure in ("fits", "noise"):
+            assert np.asarray(Image.open(tmp_path / f"report/{figure}.png").convert("L")).std() > 10
 
 
 def test_gradient_noise_is_gaussian_and_fresh_at_each_step():

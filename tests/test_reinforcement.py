@@ -82,6 +82,17 @@ def test_each_step_improves_the_surrogate_within_its_kl_limit(rule):
         assert 0 < kl <= 0.01 + 1e-6 and gain > 0
 
 
+def test_updates_past_the_trained_one_forget_the_rules_memory():
+    def returns(rule):
+        problem = reinforcement(
+            load_config("navigation", SMALL | {"rule.name": rule, "rule.learning_rate": 0.05})
+        )
+        return jax.jit(lambda: problem.outputs(problem.init(KEY), jax.random.key_data(KEY), True))()
+
+    # A PID's first step is a plain one.
+    np.testing.assert_allclose(returns("pid"), returns("sgd"), rtol=1e-4)
+
+
 def test_a_short_run_learns_and_reports(tmp_path):
     changes = {"rule.name": "sgd", "train.steps": 30, "eval.episodes": 20, "eval.val_episodes": 10}
     results = train(load_config("navigation", SMALL | changes), tmp_path)

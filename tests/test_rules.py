@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from lapid_jax.rules.packing import Packing
 BATTERY = {name: make() for name, make in RULES.items()} | {
     "alfa": rules.alfa(detach=False),
     "modgrad": rules.modgrad(0.02, context=16),
-    "modgrad+pid": rules.modgrad(0.02, context=16, modulated=["hidden"], then_pid=True),
+    "modgrad+pid": rules.modgrad(0.02, context=16, modulated=["hidden"], then_pid=True, context_limit=0.01),
     "lapid++": rules.lapid(accumulate=False),
     "paper": rules.lapid(
         steps=2, generated="id", terms="pi", inputs=("weight_mean", "weight_variance", "gradient_mean")
@@ -78,9 +80,10 @@ def test_generated_gains_reach_their_own_layer_and_term():
     chex.assert_trees_all_close(run(rule.optimizer(learned)), run(lapid_jax.pid(0.01, 1, ki, kd)), atol=1e-6)
 
 
-def test_modgrad_follows_its_equations(float64):
+@pytest.mark.parametrize("limit", [0, 0.02])
+def test_modgrad_follows_its_equations(limit, float64):
     params = optax.tree.cast(PARAMS, np.float64)
-    rule = rules.modgrad(0.1, rank=2, context=4, modulated=["a"])
+    rule = rules.modgrad(0.1, rank=2, context=4, modulated=["a"], context_limit=limit)
     learned, grads = rule.init(jax.random.key(0), params), jax.grad(loss)(params)
 
     def stepped(context):
@@ -105,6 +108,7 @@ def test_modgrad_follows_its_equations(float64):
 
     context = np.array([(loss(stepped(-nudge)) - loss(stepped(nudge))) / 2e-6 for nudge in 1e-6 * np.eye(4)])
     assert np.abs(context).max() > 0.01
+    context /= np.hypot(1, np.linalg.norm(context) / limit) if limit else 1
     chex.assert_trees_all_close(
         lapid_jax.adapt(loss, params, rule.optimizer(learned), 1), stepped(context), atol=1e-6
     )
@@ -123,8 +127,25 @@ def test_layer_statistics_match_numpy():
     }
     for name, values in expected.items():
         np.testing.assert_allclose(
-            INPUTS[name](layers, weight, layers.pack(other), weight), values, rtol=1e-4
+            INPUTS[name](layers, SimpleNamespace(weight=weight, grad=layers.pack(other), previous=weight)),
+            values,
+            rtol=1e-4,
         )
+
+
+def test_gains_can_follow_the_loss():
+    rule = rules.lapid(steps=1, inputs=["loss"], generated="p")
+    learned = rule.init(jax.random.key(0), PARAMS)
+    learned["generator"] |= {
+        "hidden_kernel": jnp.eye(2),
+        "hidden_bias": jnp.zeros(2),
+        "output_kernel": jnp.eye(2),
+    }
+    tx = rule.optimizer(learned)
+    _, state = tx.update(PARAMS, tx.init(PARAMS), PARAMS, value=np.sinh(1.5))
+    np.testing.assert_allclose(state.gains[0], 0.02 / (1 + np.exp(-1.5)), rtol=1e-5)
+    with pytest.raises(ValueError, match="value=loss"):
+        tx.update(PARAMS, state, PARAMS)
 
 
 def test_bad_settings_are_named():

@@ -152,6 +152,25 @@ def test_pretraining_then_frozen_meta_training(tmp_path):
     assert meta["best/0/rule/generator/output_bias"].any()
 
 
+def test_muon_steps_are_orthogonal_for_kernels_and_adam_elsewhere():
+    slopes = np.random.default_rng(0).normal(size=(3, 3, 2, 4)) * np.array([1, 1, 0.1, 0.1])
+    weights = {"backbone": {"kernel": jnp.zeros(slopes.shape)}, "rule": jnp.zeros(slopes.shape)}
+
+    def loss(weights, task, progress):
+        return sum(jnp.vdot(w, slopes) for w in jax.tree.leaves(weights)), Outcome(task)
+
+    outer = gradient_outer(loss, tiny({"train.muon": 5, "train.learning_rate": 0.1}).train)
+    feed = Feed(Tasks(jax.random.uniform), jax.random.key(0), 1, 0, "auto")
+    moved = compile_steps(outer, feed)(
+        runtime.replicate(initial_state(weights, outer)), feed.stage(0), 1
+    ).weights
+    np.testing.assert_allclose(moved["rule"], -0.1 * np.sign(slopes), rtol=1e-3)
+    left, _, right = np.linalg.svd(slopes.reshape(18, 4), full_matrices=False)
+    # Five Newton-Schulz steps bring every singular value to within about a third of 1.
+    aligned = left.T @ np.reshape(moved["backbone"]["kernel"], (18, 4)) @ right.T / -0.5
+    np.testing.assert_allclose(aligned, np.diag(np.diag(aligned).clip(0.65, 1.3)), atol=1e-4)
+
+
 def test_random_init_is_scored_without_training(tmp_path):
     results = train(tiny({"train.steps": 0}, ["random_init"]), tmp_path)
     assert results["trained_steps"] == 0 and results["per_step"][0] < 0.5

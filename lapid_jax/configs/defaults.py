@@ -29,6 +29,7 @@ def get_config() -> ConfigDict:
             "model": {
                 "name": "conv4",
                 "filters": 0,  # Of the first block. 0 is the backbone's usual number.
+                "activation": "leaky_relu",  # Of Conv-4. Or "gelu".
                 "hidden": (40, 40),  # Widths of the perceptron, in regression and reinforcement learning.
                 "head": "cosine",  # Or "prototype", "zero" or "learned".
                 "norm": "support",  # Or "batch" or "frozen".

@@ -100,7 +100,7 @@ _TABLE_5 = {
     _LAPID._replace(method="lapid_gradients_only"): 64.10,
     _LAPID: _TABLE_1[_LAPID],
 }
-_TABLE_6 = {
+_TABLE_6: Table = {
     Cell(_MINI, model, method, 5, tested_on="cub"): figure
     for model, figures in {
         "conv4": {"maml": 52.70, "lapid": 59.73, "alfa": 58.35},

@@ -62,9 +62,10 @@ _FOUR_BLOCKS = ["block1", "block2", "block3", "block4"]
 
 
 class Conv4(_Staged):
-    """Four blocks of 3×3 convolution, normalisation, leaky ReLU and 2×2 max pooling, flattened."""
+    """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation, flattened."""
 
     filters: int = 48
+    activation: str = "leaky_relu"
     smallest_image = 16
     bytes_per_pixel = 600
     remat_above = 2**19
@@ -75,7 +76,8 @@ class Conv4(_Staged):
 
     @nn.nowrap
     def stage(self, name: str, x: Any) -> jax.Array:
-        return nn.leaky_relu(ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)(x))
+        layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)
+        return getattr(nn, self.activation)(layer(x))
 
     @nn.nowrap
     def summary(self, x: jax.Array) -> jax.Array:

@@ -56,7 +56,10 @@ class Classifier:
         model, data = config.model, config.data
         width = {"filters": model.filters} if model.filters else {}
         backbone = call_with(
-            choose("model", model.name, BACKBONES), {"convolution": model.convolution}, width, config.extra
+            choose("model", model.name, BACKBONES),
+            {"convolution": model.convolution, "activation": model.activation},
+            width,
+            config.extra,
         )
         if data.image_size < backbone.smallest_image:
             raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
@@ -130,7 +133,8 @@ class Classifier:
 
     def _trunk(self, weights: Weights, images: jax.Array, stats: Any) -> tuple[Any, Any]:
         """The input of the moving stages, which is the same at every inner step, and the trunk's statistics."""
-        x, used = self.prepare(images), {}
+        x = self.prepare(images)
+        used: dict[str, Any] = {}
         for index in range(self._moving_stages(weights).start):
             stage = functools.partial(self.encode, stages=range(index, index + 1))
             x, measured = (jax.checkpoint(stage) if self.adaptation.remat else stage)(

@@ -25,6 +25,7 @@ _SETTLED = (
     "problem",
     "model.name",
     "model.filters",
+    "model.activation",
     "model.hidden",
     "model.init_from",
     "rule.inputs",

@@ -56,10 +56,12 @@ def _precondition(muon: float) -> optax.GradientTransformation:
     )
 
     def labels(weights: Weights) -> Any:
-        return _of_model(weights, lambda kernel: kernel.ndim == 4)
+        return jax.tree.map(
+            lambda kernel: "muon" if kernel else "adam", _of_model(weights, lambda x: x.ndim == 4)
+        )
 
     return optax.partition(
-        {True: optax.chain(orthogonal, optax.scale(muon)), False: optax.scale_by_adam()}, labels
+        {"muon": optax.chain(orthogonal, optax.scale(muon)), "adam": optax.scale_by_adam()}, labels
     )
 
 

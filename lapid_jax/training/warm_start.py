@@ -40,6 +40,8 @@ def load_origin(config: ConfigDict) -> Origin:
             trained.config.model.name,
             {key: trained.record[key] for key in ("seen", "pretrained")},
         )
+        if name == "conv4" and trained.config.model.activation != config.model.activation:
+            raise UserError(f"{source} needs model.activation={trained.config.model.activation}")
         arrays = {key.removeprefix("best/0/"): array for key, array in trained.arrays.items()}
         method = (
             "rule.name",

@@ -1,0 +1,103 @@
+"""Rewrites the tables of `docs/results.md` from `experiments/results`, and with `--figures` its figures.
+
+A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
+it has a column for each value of those config keys.
+"""
+
+import collections
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from lapid_jax.report import report
+from lapid_jax.report.rows import collect
+from lapid_jax.report.summary import format_score, protocol_label
+
+RESULTS = Path(__file__).resolve().with_name("results")
+PAGE = RESULTS.parents[1] / "docs/results.md"
+FIGURES = {"noise": ["noise.png", "spectra.png"]}
+
+
+def markdown(header, lines):
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def score(row):
+    metric = row.first["metric"]
+    mean, interval = row.values(metric).mean(), row.values("ci95").mean()
+    if metric == "mse" or not interval >= 0:
+        return format_score(metric, float(f"{mean:.3g}"), float(f"{interval:.2g}"))
+    factor = 100 if metric == "accuracy" else 1
+    return f"{factor * mean:.1f} ± {factor * interval:.1f}"
+
+
+def link(row, text):
+    return f"[{text}](../experiments/results/{row.results[0].folder.relative_to(RESULTS)}/config.json)"
+
+
+def method(row, apart_from=()):
+    """Its name, and the settings that the study's other runs of the method do not share."""
+    notes = ", ".join(f"`{key}={value}`" for key, value in row.details.items() if key not in apart_from)
+    return row.method + f" ({notes})" * bool(notes)
+
+
+def listed(rows):
+    def line(row):
+        metric, seconds = row.first["metric"], row.values("train_seconds").mean()
+        steps = row.values("per_step").mean(0) * (100 if metric == "accuracy" else 1)
+        return [
+            link(row, row.results[0].folder.name),
+            row.task,
+            row.method,
+            score(row),
+            ", ".join(f"{value:.3g}" if metric == "mse" else f"{value:.1f}" for value in steps),
+            f"{seconds // 60:.0f}:{int(seconds % 60):02d}",
+        ]
+
+    return markdown(
+        ["Run", "Task", "Method", "Score", "By inner step, from 0", "Training, min:s"], map(line, rows)
+    )
+
+
+def pivoted(rows, keys):
+    cells = collections.defaultdict(dict)
+    for row in rows:
+        column = tuple(row.results[0].settings[key] for key in keys)
+        cells[method(row, keys)][column] = link(row, score(row))
+    columns = sorted({column for line in cells.values() for column in line})
+    header = [", ".join(f"`{key}`" for key in keys), *(", ".join(f"{v:g}" for v in c) for c in columns)]
+    return markdown(header, ([name, *(line.get(c, "–") for c in columns)] for name, line in cells.items()))
+
+
+def conditions(row):
+    protocol = row.first["protocol"]
+    return (
+        f"{row.first['episodes']} episodes; protocol: {protocol_label(protocol)}; "
+        f"{len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
+    )
+
+
+def table(match):
+    rows = sorted(collect([RESULTS / match["study"]]), key=lambda row: row.results[0].folder)
+    body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
+    shared = collections.defaultdict(dict)
+    for row in rows:
+        shared[conditions(row)][row.results[0].folder.name] = None
+    notes = [f"{', '.join(names)}: " * (len(shared) > 1) + text for text, names in shared.items()]
+    return f"{match['start']}\n{body}\n{' '.join(notes)}\n<!-- end -->"
+
+
+def current_page():
+    marked = r"(?P<start><!-- results (?P<study>\S+)(?: by (?P<keys>[\w. ]+))? -->).*?<!-- end -->"
+    return re.sub(marked, table, PAGE.read_text("utf-8"), flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), "utf-8")
+    for study, names in FIGURES.items() if "--figures" in sys.argv else ():
+        with tempfile.TemporaryDirectory() as scratch:
+            report([RESULTS / study], scratch)
+            for name in names:
+                shutil.copy(Path(scratch, name), PAGE.parent / "figures" / name)

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from lapid_jax import cli, run_folder
+from lapid_jax.config import load_config
+from lapid_jax.config_file import code_digest
+from lapid_jax.data.images import ImageShape
+from lapid_jax.data.sources import open_given
+from lapid_jax.errors import UserError
+
+
+def config_file(folder, settings, code=""):
+    (folder / "mine.py").write_text(f"{code}\ndef get_config():\n    return {settings!r}\n")
+    return str(folder / "mine.py")
+
+
+def test_a_file_builds_on_a_named_config_and_brings_its_own_keys(tmp_path):
+    file = config_file(
+        tmp_path, {"base": "sinusoid", "extra": {"beta": 0.5, "sizes": [1, 2], "mix": (1, 0.5)}}
+    )
+    config = load_config(file, {"extra.beta": "-1", "extra.sizes": "3"})
+    assert config.problem == "regression" and config.extra.to_dict() == {
+        "beta": -1.0,
+        "sizes": (3,),
+        "mix": (1, 0.5),
+    }
+    assert run_folder.from_stored_form(run_folder.stored_form(config), tmp_path) == config
+    with pytest.raises(UserError, match=r"did you mean 'extra\.beta'"):
+        load_config(file, {"extra.beat": 1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (None, "must return a dict"),
+        ({"base": "glyph"}, "did you mean 'glyphs'"),
+        ({"extra.x": None}, "must be a number"),
+    ],
+)
+def test_mistakes_in_a_file_are_named(settings, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        load_config(config_file(tmp_path, settings))
+
+
+def test_the_digest_follows_code_and_its_neighbours_but_not_settings_or_comments(tmp_path):
+    def digest(settings, code, neighbour="def f(x):\n    return x"):
+        (tmp_path / "beside_mine.py").write_text(neighbour)
+        config_file(tmp_path, settings, code)
+        return code_digest(tmp_path / "mine.py")
+
+    first = digest({}, "from beside_mine import f")
+    assert load_config(str(tmp_path / "mine.py")).code == first
+    assert digest({"seed": 1}, '"""Why."""\nfrom beside_mine import f  # Why.') == first
+    assert digest({}, "from beside_mine import f", "def f(x):\n    return -x") not in (first, "")
+    assert digest({"seed": 1}, "import math") == ""
+
+
+def test_a_runs_own_config_resumes_it(finished_run, capsys):
+    assert cli.main(["train", f"--config={finished_run}/config.json", f"--workdir={finished_run}"]) == 0
+    assert "finished already" in capsys.readouterr().err
+
+
+def test_a_given_source_keeps_its_splits_apart_and_is_never_stale():
+    def opened(given):
+        return open_given("mine", given, ImageShape(4, 1), 0, 2)
+
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 3, 4, 4), np.uint8)
+    given = {
+        split: {2 * i + j: pixels[2 * i + j] for j in (0, 1)}
+        for i, split in enumerate(("train", "val", "test"))
+    }
+    assert opened(given)["test"].names == ["4", "5"]
+    pixels[5] = 255 - pixels[5]
+    assert sorted(map(bytes, opened(given)["test"].images[3:])) == sorted(map(bytes, pixels[5]))
+    given["train"][5] = pixels[5]
+    assert sorted(name for split in opened(given).values() for name in split.names) == list("012345")
+    with pytest.raises(UserError, match="must give"):
+        opened({"training": {"a": pixels[0]}})
