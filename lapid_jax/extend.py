@@ -1,15 +1,4 @@
-"""The tables that a config file adds its own pieces to, and the types of those pieces.
-
-| Table | Chosen by | An entry |
-|---|---|---|
-| `RULES` | `rule.name` | A function from settings to a `Rule` |
-| `BACKBONES` | `model.name` | A subclass of `Backbone` |
-| `HEADS` | `model.head` | A `Head` |
-| `SOURCES` | `data.name` | A function from settings to `{class: images}`, or to such a dict for each split |
-| `SAMPLERS` | `data.name`, in regression | A function from a key and a count to inputs and targets |
-| `ENVIRONMENTS` | `data.name`, in reinforcement learning | An `Environment` |
-| `PROBLEMS` | `problem` | A function `(config, seen, splits)` that gives a `Problem` |
-"""
+"""The tables that a config file adds its own pieces to, and the types of those pieces. See docs/extending.md."""
 
 from lapid_jax.data.sources import SOURCES
 from lapid_jax.models import BACKBONES, Backbone

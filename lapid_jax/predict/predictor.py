@@ -117,6 +117,9 @@ def learn(support: Support, run: str | Path | None = None, *, weights: str | Pat
         support: A folder or archive of class folders, or a dict from class name to files or arrays.
         run: A run folder or an exported file.
         weights: With no run, the Hugging Face name or the folder of pretrained weights.
+
+    Returns:
+        A `Predictor` for those classes.
     """
     if run is not None and weights is not None:
         raise UserError("give a run or pretrained weights, not both")

@@ -22,6 +22,9 @@ def alfa(
         learning_rate: Where `A` starts.
         weight_decay: Where `B` starts.
         detach: Keep the meta-gradient out of the gradient means, as the method does.
+
+    Returns:
+        A `Rule`.
     """
 
     def init(key: jax.Array, params: Any) -> Any:

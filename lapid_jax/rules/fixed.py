@@ -7,7 +7,15 @@ from lapid_jax.rules.base import Rule
 
 
 def fixed(tx: optax.GradientTransformation) -> Rule:
-    """Any optax transformation as a rule."""
+    """Any optax transformation as a rule.
+
+    Args:
+        tx: For a finite meta-gradient at a zero gradient, any epsilon must be inside its square root,
+            as with `optax.adam(rate, eps_root=1e-8)`.
+
+    Returns:
+        A `Rule` with nothing to learn.
+    """
     return Rule(init=lambda key, params: {}, optimizer=lambda learned: tx)
 
 

@@ -87,6 +87,12 @@ def lapid(
         terms: The controller's terms, as letters. The others have gain zero.
         generated: The terms that the network scales. The paper's `K_P = 1` is `"id"`.
         accumulate: False for LA-PID++.
+
+    Returns:
+        A `Rule`, whose state holds the last step's `gains`.
+
+    References:
+        Yu et al., Enabling Few-Shot Learning with PID Control: A Layer Adaptive Optimizer, ICML 2024.
     """
     statistics = [choose("generator input", name, INPUTS) for name in inputs]
     used = [index for index, letter in enumerate("pid") if letter in terms]

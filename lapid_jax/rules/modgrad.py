@@ -49,6 +49,9 @@ def scale_by_modgrad(
         learned: From `modgrad().init`.
         look_ahead: The rate of the trial step.
         context_limit: If positive, `ν` shrinks smoothly to a length below this, which bounds `M`.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs` whose updates have the gradient's sign.
     """
 
     def modulate(context: jax.Array, grads: Any) -> Any:
@@ -93,6 +96,12 @@ def modgrad(
         then_pid: Pass the modulated gradient through `scale_by_pid`.
         context_limit: If positive, bounds the length of `ν`. It grows with the square of the gradient, so
             without a bound a loss with large gradients, such as a squared error, can diverge.
+
+    Returns:
+        A `Rule`.
+
+    References:
+        Simon et al., On Modulating the Gradient for Meta-Learning, ECCV 2020.
     """
 
     def init(key: jax.Array, params: Any) -> Any:

@@ -10,7 +10,15 @@ from lapid_jax.rules.base import Rule, counted, row, step_table
 
 
 def layer_rates(steps: int = 5, learning_rate: float = 0.01) -> Rule:
-    """The inner rule of MAML++: a rate for each layer and step, learned as its logarithm."""
+    """The inner rule of MAML++: a rate for each layer and step, learned as its logarithm.
+
+    Args:
+        steps: Rows of the table of rates. Later steps reuse the last.
+        learning_rate: Where every rate starts.
+
+    Returns:
+        A `Rule`.
+    """
 
     def optimizer(learned: Any) -> optax.GradientTransformation:
         def update(grads: Any, params: Any, step: jax.Array) -> Any:
@@ -26,7 +34,14 @@ def layer_rates(steps: int = 5, learning_rate: float = 0.01) -> Rule:
 
 
 def meta_sgd(learning_rate: float = 0.01) -> Rule:
-    """Meta-SGD: a rate of either sign for each parameter, shared by all steps."""
+    """Meta-SGD: a rate of either sign for each parameter, shared by all steps.
+
+    Args:
+        learning_rate: Where every rate starts.
+
+    Returns:
+        A `Rule`.
+    """
 
     def optimizer(learned: Any) -> optax.GradientTransformation:
         return counted(lambda grads, params, step: jax.tree.map(lambda r, g: -r * g, learned["rates"], grads))

@@ -126,6 +126,9 @@ def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[
     Args:
         run: What `train` or `export` wrote.
         changes: Config keys to change, such as `episode.shots`, `rule.steps`, or `data.name` and `data.path`.
+
+    Returns:
+        The results, in the form of `results.json`.
     """
     runtime.start(tasks=64)
     with runtime.together():

@@ -74,6 +74,17 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
     """Trains, picks the model that is best on validation classes, and returns its test results.
 
     Called again with the same config and folder, it resumes; with more `train.steps`, it goes on.
+
+    Args:
+        config: From `lapid_jax.config.load_config`.
+        workdir: The run folder.
+
+    Returns:
+        The content of `results.json`.
+
+    Raises:
+        UserError: If the settings or the data are wrong, the folder holds another run, or training diverges.
+        Interrupted: If a signal stopped it, once the run is saved.
     """
     config, folder = override(config), Path(workdir)
     data = config.data
