@@ -1,7 +1,7 @@
 import doctest
 import importlib
 import inspect
-import pkgutil
+import operator
 import re
 import runpy
 import shlex
@@ -79,7 +79,7 @@ def test_the_api_page_lists_every_export_with_its_arguments():
         }
         assert listed and exported <= set(listed)
         for name, arguments in listed.items():
-            value = pkgutil.resolve_name(f"{module.__name__}.{name}")
+            value = operator.attrgetter(name)(module)
             assert not arguments or arguments == ", ".join(inspect.signature(value).parameters), name
 
 
