@@ -70,7 +70,9 @@ class Perceptron(NamedTuple):
     config: str
     rule: str
 
-    variants = ("baseline", "func", "compile")
+    @property
+    def variants(self):
+        return ["baseline", "func", "compile"] + ["threads"] * (self.config == "navigation")
 
     def __str__(self):
         return f"{self.config}-{self.rule}"

@@ -164,7 +164,9 @@ class Learner:
 
         if self.variant == "func":
             stacked = tuple(map(torch.stack, zip(*tasks, strict=True)))
-            return differentiate(torch.vmap(self.loss, (None, 0))(self.weights, stacked).mean())
+            return differentiate(
+                torch.vmap(self.loss, (None, 0), randomness="different")(self.weights, stacked).mean()
+            )
         each = self.map(lambda task: differentiate(self.loss(self.weights, task)), tasks)
         return [sum(values) / len(tasks) for values in zip(*each, strict=True)]
 
@@ -188,5 +190,7 @@ class Learner:
             )
 
         if self.variant == "func":
-            return torch.vmap(accuracy)(tuple(map(torch.stack, zip(*tasks, strict=True)))).cpu()
+            return torch.vmap(accuracy, randomness="different")(
+                tuple(map(torch.stack, zip(*tasks, strict=True)))
+            ).cpu()
         return torch.stack(list(self.map(accuracy, tasks))).cpu()

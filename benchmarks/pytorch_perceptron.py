@@ -6,6 +6,7 @@ The `baseline` variant is MAML with a Python loop over tasks.
 import json
 import math
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from pytorch_rules import modgrad_update, part, pid_update
@@ -142,6 +143,10 @@ class Navigation(_Learner):
         self.policies, self.distributions = self.over_tasks(self.policy), self.over_tasks(self.distribution)
         # Fisher products differentiate twice, which a compiled function cannot.
         self.differentiable = torch.compiler.set_stance("force_eager")(self.distributions)
+        self.map, self.at_once = map, self.config.train.meta_batch
+        if self.variant == "threads":  # A task a core, so that its activations stay in the cache.
+            pool = ThreadPoolExecutor(torch.get_num_threads(), initializer=lambda: torch.set_num_threads(1))
+            self.map, self.at_once = pool.map, 1
 
     def roll_out(self, params, goals, count):
         position, alive, records = (
@@ -150,7 +155,8 @@ class Navigation(_Learner):
             [],
         )
         for noise in goals.new_empty(100, *position.shape).normal_():
-            position, alive, record = self.move(params, position, alive, goals, noise)
+            # Copied, since a CUDA graph overwrites its outputs on the next call.
+            position, alive, record = map(torch.clone, self.move(params, position, alive, goals, noise))
             records.append(record)
         return torch.vmap(_with_advantages)(torch.stack(records, 1))
 
@@ -167,6 +173,37 @@ class Navigation(_Learner):
         params = self.policy(weights, inner)
         return perceptron(params, final[..., :2]), params["log_std"]
 
+    def local_model(self, inner, final):
+        """For some tasks: the summed surrogate, its gradient, the Fisher product, and the trial of new weights."""
+        leaves = list(self.weights.values())
+        mean, log_std = old = self.differentiable(self.weights, inner, final)
+        loss = torch.vmap(surrogate)(mean, log_std, final).sum()
+        gradient = _flat(torch.autograd.grad(loss, leaves, retain_graph=True))
+        # The transpose of a transpose pushes a vector forward through the graph that is kept anyway.
+        blank = [torch.zeros_like(x, requires_grad=True) for x in old]
+        pulled = _flat(torch.autograd.grad(old, leaves, blank, create_graph=True))
+        share, old_log_std = (
+            final[..., 7:] / final[..., 7:].sum((1, 2), keepdim=True),
+            log_std.detach()[:, None, None],
+        )
+        precision = share * torch.exp(-2 * old_log_std)
+
+        def fisher(vector):
+            mean_change, std_change = torch.autograd.grad(pulled, blank, vector, retain_graph=True)
+            return _flat(
+                torch.autograd.grad(old, leaves, [precision * mean_change, 2 * std_change], retain_graph=True)
+            )
+
+        @torch.no_grad()
+        def trial():
+            new = self.distributions(self.weights, inner, final)
+            new_log_std = new[1][:, None, None]
+            spread = ((2 * old_log_std).exp() + (mean - new[0]) ** 2) * torch.exp(-2 * new_log_std)
+            divergence = (share * (new_log_std - old_log_std + (spread - 1) / 2)).sum()
+            return torch.stack([torch.vmap(surrogate)(*new, final).sum() - loss, divergence])
+
+        return types.SimpleNamespace(gradient=gradient, fisher=fisher, trial=trial)
+
     def train_step(self, unused):
         tasks, count, limit = (
             self.config.train.meta_batch,
@@ -181,29 +218,18 @@ class Navigation(_Learner):
             }
             inner = torch.stack([self.roll_out(start, goals, count // batches) for _ in range(batches)], 1)
             final = self.roll_out(self.policies(self.weights, inner), goals, count)
-        mean, log_std = old = self.differentiable(self.weights, inner, final)
-        loss = torch.vmap(surrogate)(mean, log_std, final).mean()
-        gradient = _flat(torch.autograd.grad(loss, leaves, retain_graph=True))
-        # The transpose of a transpose pushes a vector forward through the graph that is kept anyway.
-        blank = [torch.zeros_like(x, requires_grad=True) for x in old]
-        pulled = _flat(torch.autograd.grad(old, leaves, blank, create_graph=True))
-        share = final[..., 7:] / final[..., 7:].sum((1, 2), keepdim=True) / tasks
-        precision = share * torch.exp(-2 * log_std.detach())[:, None, None]
+        models = list(self.map(self.local_model, inner.split(self.at_once), final.split(self.at_once)))
 
-        def fisher(vector):
-            mean_change, std_change = torch.autograd.grad(pulled, blank, vector, retain_graph=True)
-            cotangents = [precision * mean_change, 2 * std_change / tasks]
-            return _flat(torch.autograd.grad(old, leaves, cotangents, retain_graph=True)) + 1e-5 * vector
+        def mean(function):
+            return sum(self.map(function, models)) / tasks
 
-        direction = _conjugate_gradient(fisher, gradient)
+        gradient = mean(lambda model: model.gradient)
+        direction = _conjugate_gradient(lambda v: mean(lambda model: model.fisher(v)) + 1e-5 * v, gradient)
         with torch.no_grad():
             before, step = _flat(leaves), -direction * torch.sqrt(2 * limit / (direction @ gradient))
             for shrink in [*(0.8**tries for tries in range(15)), 0]:
                 vector_to_parameters(before + shrink * step, leaves)
-                new = self.distributions(self.weights, inner, final)
-                new_log_std, old_log_std = new[1][:, None, None], log_std[:, None, None]
-                spread = ((2 * old_log_std).exp() + (mean - new[0]) ** 2) * torch.exp(-2 * new_log_std)
-                divergence = (share * (new_log_std - old_log_std + (spread - 1) / 2)).sum()
-                if divergence <= limit and torch.vmap(surrogate)(*new, final).mean() < loss:
+                change, divergence = mean(lambda model: model.trial())
+                if change < 0 and divergence <= limit:
                     break
         return final[..., 6].sum(1).mean().item()

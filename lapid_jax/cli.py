@@ -17,6 +17,7 @@ from lapid_jax.errors import UnknownName, UserError
 
 _KEY_PREFIX = "--config."
 _KEYS_HELP = "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5."
+_EXTENSIBLE = ("rule", "model", "head", "data set", "regression task", "environment", "problem")
 
 
 def _print_results(results: dict[str, Any]) -> None:
@@ -28,18 +29,24 @@ def _print_results(results: dict[str, Any]) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    if args.config.endswith(".json"):
+    file = Path(args.config)
+    workdir = Path("runs", "-".join([file.stem, *args.preset]))
+    if file.suffix == ".json":
         from lapid_jax import run_folder
 
-        stored = run_folder.from_stored_form(run_folder.read_json(Path(args.config)), Path(args.config))
+        stored = run_folder.from_stored_form(run_folder.read_json(file), file)
+        if stored.code:
+            raise UserError(
+                f"{file} came from a Python file with code of its own; give that file as --config"
+            )
         config = override(stored, preset_changes(args.preset) | args.changes)
+        resumable = file.with_name(run_folder.CHECKPOINTS).exists()
+        workdir = file.parent if resumable else Path("runs", file.absolute().parent.name)
     else:
         config = load_config(args.config, args.changes, args.preset)
     from lapid_jax.training import train
 
-    _print_results(
-        train(config, args.workdir or Path("runs", "-".join([Path(args.config).stem, *args.preset])))
-    )
+    _print_results(train(config, args.workdir or workdir))
 
 
 @contextlib.contextmanager
@@ -50,7 +57,7 @@ def _definitions(file: str | None) -> Iterator[dict[str, str]]:
     try:
         yield {"code": load_config(file).code} if file else {}
     except UnknownName as error:
-        if file or str(error).startswith(("unknown config key", "unknown preset")):
+        if file or error.kind not in _EXTENSIBLE:
             raise
         raise UserError(f"{error} If your config file defines it, add --config FILE.py") from error
 

@@ -97,6 +97,9 @@ def _parse(key: str, value: Any, like: Any) -> Any:
 
 def _extra_like(key: str, value: Any) -> Any:
     """A config's own key takes its type from its value."""
+    for section in ("rule", "model", "data"):
+        if (usual := f"{section}.{key.removeprefix(_EXTRA)}") in _DEFAULTS:
+            raise UserError(f"{key} would clash with {usual}; set that, or choose another name")
     items = tuple(value) if isinstance(value, list | tuple) else (value,)
     if "." in key.removeprefix(_EXTRA) or not all(type(item) in (bool, int, float, str) for item in items):
         raise UserError(f"{key} must be a number, a string, true or false, or a list of one of those")
@@ -125,10 +128,16 @@ def override(config: Mapping[str, Any] | ConfigDict, changes: Mapping[str, Any] 
     return result.lock()
 
 
-def call_with(function: Callable[..., Any], *settings: Mapping[str, Any] | ConfigDict) -> Any:
-    """Calls `function` with those settings that its signature names. Later ones win."""
-    named = inspect.signature(function).parameters
-    return function(**{key: value for group in settings for key, value in group.items() if key in named})
+def call_with(
+    function: Callable[..., Any], settings: Mapping[str, Any] | ConfigDict, extra: ConfigDict
+) -> Any:
+    """Calls `function` with those settings that its signature names. Only a user's own function gets `extra`."""
+    built_in = getattr(function, "func", function).__module__.startswith(f"{__package__}.")
+    offered, named = (
+        dict(settings.items()) | dict([] if built_in else extra.items()),
+        inspect.signature(function).parameters,
+    )
+    return function(**{key: value for key, value in offered.items() if key in named})
 
 
 def preset_changes(presets: Iterable[str]) -> dict[str, Any]:

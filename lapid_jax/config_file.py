@@ -4,49 +4,64 @@ import ast
 import hashlib
 import runpy
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lapid_jax.errors import UserError
 
-_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Lambda)
+
+def _imported(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _sources(path: Path) -> dict[Path, ast.Module]:
+    """The file, and the modules and packages beside it that it imports, directly or not."""
+    trees: dict[Path, ast.Module] = {}
+    waiting = [path]
+    while waiting:
+        if (file := waiting.pop()) not in trees and file.is_file():
+            trees[file] = ast.parse(file.read_bytes(), file)
+            for name in sorted(set(_imported(trees[file])) - {__package__}):
+                waiting += [path.with_name(f"{name}.py"), *sorted(path.with_name(name).rglob("*.py"))]
+    return trees
 
 
 def run_config_file(path: Path) -> Any:
     """What its `get_config()` returns. Like a script, it may import the modules beside it."""
     if not path.is_file():
         raise UserError(f"the config file {path} does not exist")
-    search_path = sys.path
-    sys.path = [str(path.absolute().parent), *search_path]
-    try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        if get_config is None:
-            raise UserError(f"{path} must define get_config()")
-        return get_config()
-    finally:
-        sys.path = search_path
+    if neighbours := {
+        file.relative_to(path.parent).parts[0].removesuffix(".py") for file in _sources(path).keys() - {path}
+    }:
+        sys.path.insert(0, str(path.absolute().parent))
+        # Loaded afresh, so that the code which runs is the code which the digest describes.
+        for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
+            del sys.modules[name]
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise UserError(f"{path} must define get_config()")
+    return get_config()
 
 
-def _statements(path: Path, visited: set[Path]) -> list[ast.stmt]:
-    """A file's code and that of the neighbours it imports, less `get_config` and the module's docstring."""
-    visited.add(path)
-    tree = ast.parse(path.read_bytes())
-    code = tree.body[bool(ast.get_docstring(tree)) :]
-    statements = [node for node in code if getattr(node, "name", "") != "get_config"]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for module in (
-                [node.module or ""] if isinstance(node, ast.ImportFrom) else [n.name for n in node.names]
-            ):
-                neighbour = path.with_name(f"{module}.py")
-                if neighbour not in visited and neighbour.is_file():
-                    statements += _statements(neighbour, visited)
-    return statements
+def _is_code(node: ast.AST) -> bool:
+    """A definition, or an entry put into a table."""
+    stores = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    return stores or isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda)
 
 
 def code_digest(path: Path) -> str:
-    """Identifies the code that a file defines, whatever its comments and layout. Empty if it has only settings."""
-    statements = _statements(path, set())
-    if not any(isinstance(node, _DEFINITIONS) for statement in statements for node in ast.walk(statement)):
+    """Identifies a file's code apart from `get_config`, whatever its comments. Empty if it has only settings."""
+    statements = [
+        statement
+        for tree in _sources(path).values()
+        for statement in tree.body[bool(ast.get_docstring(tree)) :]
+        if getattr(statement, "name", "") != "get_config"
+    ]
+    if not any(_is_code(node) for statement in statements for node in ast.walk(statement)):
         return ""
     return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:12]

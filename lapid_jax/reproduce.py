@@ -51,6 +51,8 @@ class Job(NamedTuple):
     folder: Path
     result: Path
     finished: bool
+    needs: Path | None = None
+    """The folder of the run that this one starts from."""
 
 
 def _flags(presets: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
@@ -89,9 +91,12 @@ def _supplement_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
         preset = "modgrad" if cell.model == "conv4" else "modgrad_resnet34"
         return [_training(cell, ["supplement", preset], {}, seed, options)[0]]
     supervised = cell._replace(method="pretrain", shots=5)
-    first, _ = _training(supervised, ["pretrain", "wrn"], {"train.steps": 60000}, seed, options)
-    origin = {"model.init_from": absolute(str(first.folder))}
-    return [first, _training(cell, ["supplement", "modgrad_wrn"], origin, seed, options)[0]]
+    shared = options._replace(changes={k: v for k, v in options.changes.items() if not k.startswith("rule.")})
+    first, _ = _training(supervised, ["pretrain", "wrn"], {"train.steps": 60000}, seed, shared)
+    second, _ = _training(
+        cell, ["supplement", "modgrad_wrn"], {"model.init_from": first.folder}, seed, options
+    )
+    return [first, second._replace(needs=first.folder)]
 
 
 def _paper_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
@@ -140,7 +145,8 @@ def plan(table: str, options: Options) -> list[Job]:
     cells = [cell for cell in TABLES[table] if cell.method != QUOTED_ONLY]
     cell_jobs = _supplement_jobs if table == "modgrad" else _paper_jobs
     jobs = [job for cell in cells for seed in range(options.seeds) for job in cell_jobs(cell, seed, options)]
-    chosen = [job for job in dict.fromkeys(jobs) if options.only in job.folder.name]
+    wanted = {f for job in jobs if options.only in job.folder.name for f in (job.folder, job.needs)}
+    chosen = [job for job in dict.fromkeys(jobs) if job.folder in wanted]
     if not chosen:
         raise UserError(f"no job of {table} has {options.only!r} in its name; --dry-run lists them")
     return chosen
@@ -153,7 +159,7 @@ def reproduce(table: str, options: Options, dry_run: bool = False) -> None:
         command = shlex.join(["lapid", *job.arguments])
         if dry_run:
             print(f"# finished: {command}" if job.finished else command)
-        elif not job.finished and job.folder not in failed:
+        elif not job.finished and job.folder not in failed and job.needs not in failed:
             log.info("[%d/%d] %s", number, len(jobs), command)
             with subprocess.Popen([sys.executable, "-m", "lapid_jax", *job.arguments]) as process:
                 try:

@@ -47,9 +47,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Writes it whole. JSON has no NaN or infinity, so those become null."""
-    finite = json.loads(json.dumps(content), parse_constant=lambda name: None)
-    write_whole(path, json.dumps(finite, indent=2) + "\n")
+    """Writes it whole."""
+    write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
 def stored_form(config: ConfigDict) -> dict[str, Any]:
@@ -109,7 +108,10 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
         )
     if changed:
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
-        raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir")
+        raise UserError(
+            f"{folder} holds a different run ({listed}); choose another --workdir, "
+            f"or resume that one with --config {folder / CONFIG}"
+        )
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ def test_a_file_builds_on_a_named_config_and_brings_its_own_keys(tmp_path):
         (None, "must return a dict"),
         ({"base": "glyph"}, "did you mean 'glyphs'"),
         ({"extra.x": None}, "must be a number"),
+        ({"extra.steps": 3}, "would clash with rule.steps"),
     ],
 )
 def test_mistakes_in_a_file_are_named(settings, message, tmp_path):
@@ -55,8 +56,18 @@ def test_the_digest_follows_code_and_its_neighbours_but_not_settings_or_comments
     assert digest({"seed": 1}, "import math") == ""
 
 
+def test_each_file_gets_its_own_neighbours(tmp_path):
+    for seed in (1, 2):
+        (tmp_path / f"{seed}/own_package").mkdir(parents=True)
+        (tmp_path / f"{seed}/own_package/part.py").write_text(f"def seed():\n    return {seed}")
+        file = tmp_path / f"{seed}/mine.py"
+        file.write_text("from own_package.part import seed\ndef get_config():\n    return {'seed': seed()}")
+        assert load_config(str(file)).seed == seed
+    assert code_digest(tmp_path / "1/mine.py") != code_digest(file)
+
+
 def test_a_runs_own_config_resumes_it(finished_run, capsys):
-    assert cli.main(["train", f"--config={finished_run}/config.json", f"--workdir={finished_run}"]) == 0
+    assert cli.main(["train", f"--config={finished_run}/config.json"]) == 0
     assert "finished already" in capsys.readouterr().err
 
 
@@ -73,6 +84,7 @@ def test_a_given_source_keeps_its_splits_apart_and_is_never_stale():
     pixels[5] = 255 - pixels[5]
     assert sorted(map(bytes, opened(given)["test"].images[3:])) == sorted(map(bytes, pixels[5]))
     given["train"][5] = pixels[5]
-    assert sorted(name for split in opened(given).values() for name in split.names) == list("012345")
+    with pytest.raises(UserError, match="class 5 twice"):
+        opened(given)
     with pytest.raises(UserError, match="must give"):
         opened({"training": {"a": pixels[0]}})

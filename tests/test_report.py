@@ -98,6 +98,13 @@ def test_each_table_plans_exactly_its_cells(table, tmp_path):
     ]
 
 
+def test_a_chosen_job_brings_its_pre_training(tmp_path):
+    options = Options(tmp_path, only="wrn28_10-modgrad-5way1shot", changes={"rule.rank": 2})
+    first, second = plan("modgrad", options)
+    assert second.needs == first.folder and "--preset=pretrain" in first.arguments
+    assert ["--config.rule.rank=2" in job.arguments for job in (first, second)] == [False, True]
+
+
 def test_a_launcher_runs_skips_and_resumes(tmp_path):
     command = [ROOT / "launch/table6.sh", "--quick", "--only=conv4-maml", f"--workdir={tmp_path}"]
     assert "[2/2] lapid evaluate" in run(command, PATH=PATH).stderr

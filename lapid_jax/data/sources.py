@@ -1,6 +1,5 @@
 """Opens a data set by name."""
 
-import collections
 import hashlib
 import importlib.metadata
 from collections.abc import Callable, Mapping
@@ -94,15 +93,17 @@ def open_given(
         raise UserError(
             f"the source {name} must give {{class: images}}, or that for each of train, val and test"
         )
-    members: classes.Classes = collections.defaultdict(list)
-    filed, digest = collections.defaultdict(set), hashlib.sha256()
+    members: classes.Classes = {}
+    filed, digest = {}, hashlib.sha256()
     for split, group in (given if nested else {"": given}).items():
         for label, images in group.items():
-            pictures = list(map(as_picture, images))
-            members[str(label)] += pictures
-            filed[str(label)].add(split)
-            digest.update(ascii((split, label, len(pictures))).encode())
-            for picture in pictures:
+            if str(label) in members:
+                raise UserError(
+                    f"the source {name} gives the class {label} twice; no two splits may share a name"
+                )
+            members[str(label)], filed[str(label)] = list(map(as_picture, images)), {split}
+            digest.update(ascii((split, label, len(members[str(label)]))).encode())
+            for picture in members[str(label)]:
                 digest.update(_identity(picture))
     return cached_store(
         ("given", name, split_seed, ways),

@@ -184,7 +184,7 @@ def _fit_pretrained(
 def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int) -> tuple[ImageShape, Any]:
     trained = load_trained(source)
     config = trained.config
-    if config.model.name == "perceptron":
+    if not trained.record["seen"]["train"]:
         raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
     model = trained.models(shapes_of(functools.partial(as_trained.init, ways=config.episode.ways)))[0]

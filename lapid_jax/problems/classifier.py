@@ -13,6 +13,7 @@ from flax import traverse_util
 from ml_collections import ConfigDict
 
 from lapid_jax.config import call_with
+from lapid_jax.configs import defaults
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError, choose
 from lapid_jax.inner_loop import InnerStep
@@ -54,13 +55,12 @@ class Classifier:
     def from_config(cls, config: ConfigDict) -> "Classifier":
         """The classifier that a config describes."""
         model, data = config.model, config.data
-        width = {"filters": model.filters} if model.filters else {}
-        backbone = call_with(
-            choose("model", model.name, BACKBONES),
-            {"convolution": model.convolution, "activation": model.activation},
-            width,
-            config.extra,
-        )
+        usual = defaults.get_config().model
+        # A setting left alone leaves the backbone its own default.
+        chosen = {
+            key: model[key] for key in ("filters", "activation", "convolution") if model[key] != usual[key]
+        }
+        backbone = call_with(choose("model", model.name, BACKBONES), chosen, config.extra)
         if data.image_size < backbone.smallest_image:
             raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
         if not {len(data.mean), len(data.std)} <= {1, data.channels}:

@@ -21,7 +21,11 @@ from lapid_jax.text import printable
 def _label(row: Row, apart_from: str = "") -> str:
     steps = row.results[0].settings["rule.steps"]
     notes = [f"{steps} steps"] * (steps != row.results[0].trained["rule.steps"])
-    notes += [f"{key}={value}" for key, value in row.details.items() if key != apart_from]
+    notes += [
+        f"{key}={value}"
+        for key, value in row.details.items()
+        if not (apart_from and key.endswith(apart_from))
+    ]
     return textwrap.fill(printable(row.method + (f" ({', '.join(notes)})" if notes else "")), 40)
 
 
@@ -109,7 +113,9 @@ def _noise(axis: Any, rows: list[Row]) -> None:
     lines = collections.defaultdict(list)
     for row in rows:
         point = (factor * row.values(key).mean() for key in (metric, "ci95"))
-        lines[_label(row, apart_from="rule.noise")].append((row.results[0].settings["rule.noise"], *point))
+        settings, trained = (s["rule.noise"] for s in (row.results[0].settings, row.results[0].trained))
+        label = _label(row, apart_from="rule.noise") + f", trained at {trained:g}" * bool(trained)
+        lines[label].append((settings, *point))
     for label, points in lines.items():
         axis.errorbar(*zip(*sorted(points), strict=True), marker="o", markersize=3, capsize=2, label=label)
     levels = sorted({row.results[0].settings["rule.noise"] for row in rows})

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ METHOD_NAMES = {
     "finetune": "MAML + Finetune",
     "l2tt": "L2TT (quoted)",
 }
+_TRAINED = "trained with "
 
 log = logging.getLogger(__name__)
 
@@ -169,10 +171,19 @@ def _identity(result: Result) -> dict[str, Any]:
         | ({"rule.learning_rate"} if result.settings["eval.rates"] else set())
     )
     shared = {key: value for key, value in result.settings.items() if key not in free}
-    shared |= {
-        f"trained with {key}": result.trained[key] for key in shared if result.trained[key] != shared[key]
-    }
+    # A launcher starts each seed from that seed's pre-training.
+    shared["model.init_from"] = re.sub(r"seed\d+$", "seedN", shared["model.init_from"])
+    shared |= {f"{_TRAINED}{key}": result.trained.get(key) for key in shared if key != "model.init_from"}
     return shared | {"data digest": result.content["protocol"]["digest"][:6]}
+
+
+def _telling(identity: dict[str, Any], varying: list[str]) -> dict[str, Any]:
+    """Those settings, less any of training that just repeats the evaluation's."""
+    return {
+        key: identity[key]
+        for key in varying
+        if not (key.startswith(_TRAINED) and identity[key] == identity[key.removeprefix(_TRAINED)])
+    }
 
 
 def collect(paths: Iterable[Path]) -> list[Row]:
@@ -193,5 +204,5 @@ def collect(paths: Iterable[Path]) -> list[Row]:
         identities = [_identity(results[0]) for results in groups]
         for results, own in zip(groups, identities, strict=True):
             varying = [key for key in own if any(other.get(key) != own[key] for other in identities)]
-            rows.append(Row(results, cell, {key: own[key] for key in varying}))
+            rows.append(Row(results, cell, _telling(own, varying)))
     return rows

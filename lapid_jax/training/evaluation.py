@@ -1,5 +1,6 @@
 """The score of a trained run."""
 
+import json
 import logging
 import math
 from collections.abc import Mapping
@@ -73,11 +74,12 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
     scores[np.isinf(scores)] = np.nan
     means, last = scores.mean(0).tolist(), config.rule.steps
     steps = len(means) - len(problem.references)
-    return {
+    diverged = int(np.isnan(scores).any(1).sum())
+    results = {
         problem.metric: means[last],
         "ci95": float(1.96 * scores[:, last].std(ddof=1) / math.sqrt(len(scores))),
         "episodes": len(scores),
-        "diverged": int(np.isnan(scores).any(1).sum()),
+        **({"diverged": diverged} if diverged else {}),
         "per_step": means[:steps],
         **dict(zip(problem.references, means[steps:], strict=True)),
         "metric": problem.metric,
@@ -104,6 +106,7 @@ def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, 
         "hardware": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "config": run_folder.stored_form(config),
     }
+    return json.loads(json.dumps(results), parse_constant=lambda nan: None)  # JSON has no NaN.
 
 
 def evaluation_config(trained: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
@@ -133,7 +136,9 @@ def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[
     runtime.start(tasks=64)
     with runtime.together():
         trained = load_trained(run)
-        config = evaluation_config(trained.config, changes or {})
+        # Unless the caller vouches for a run's own code, the score must not replace the stored one.
+        unchecked = {"code": "unchecked"} if trained.config.code else {}
+        config = evaluation_config(trained.config, unchecked | flatten(changes or {}))
         # The rule's tables have a row for each step of training, however many steps are taken now.
         as_trained = override(config, {"rule.steps": trained.config.rule.steps})
         like = shapes_of(make_problem(as_trained, trained.record, ()).init)

@@ -1,5 +1,6 @@
 """Starts a run from another run's weights, or from pretrained ones."""
 
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from lapid_jax.training import checkpoints
 from lapid_jax.training.trained import load_trained
 
 _NOTHING_SEEN: dict[str, list[str]] = {"train": [], "val": []}
+
+log = logging.getLogger(__name__)
 
 
 class Origin(NamedTuple):
@@ -40,6 +43,8 @@ def load_origin(config: ConfigDict) -> Origin:
             trained.config.model.name,
             {key: trained.record[key] for key in ("seen", "pretrained")},
         )
+        if (reached := trained.record["step"]) < trained.config.train.steps:
+            log.warning("%s is unfinished, at step %d of %d", source, reached, trained.config.train.steps)
         if name == "conv4" and trained.config.model.activation != config.model.activation:
             raise UserError(f"{source} needs model.activation={trained.config.model.activation}")
         arrays = {key.removeprefix("best/0/"): array for key, array in trained.arrays.items()}
