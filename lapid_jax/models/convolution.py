@@ -108,7 +108,7 @@ def patches(images: jax.Array, size: int = 3, stride: int = 1) -> Patches:
     # Channels lead while the windows are cut, so that each copy is a long contiguous run.
     planes = kernels.unfused(lambda x: jnp.pad(x.transpose(3, 1, 2, 0), [(0, 0), *half, (0, 0)]), images)
     columns = kernels.unfused(taps, planes).reshape(size * size * channels, -1)
-    mean = columns.mean(1)
-    centred = columns - mean[:, None]
-    covariance = jnp.dot(centred, centred.T, precision="highest") / columns.shape[1]
-    return Patches(images.transpose(1, 2, 0, 3), kernels.unfused(jnp.transpose, columns), mean, covariance)
+    mean, rows = columns.mean(1), kernels.unfused(jnp.transpose, columns)
+    # Centring one side is enough. With the columns on both sides, XLA's product is up to five times slower.
+    covariance = jnp.dot(columns - mean[:, None], rows, precision="highest") / len(rows)
+    return Patches(images.transpose(1, 2, 0, 3), rows, mean, covariance)
