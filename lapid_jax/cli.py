@@ -59,7 +59,9 @@ def _definitions(file: str | None) -> Iterator[dict[str, str]]:
     except UnknownName as error:
         if file or error.kind not in _EXTENSIBLE:
             raise
-        raise UserError(f"{error} If your config file defines it, add --config FILE.py") from error
+        raise UserError(
+            f"if your config file defines this {error.kind}, add --config FILE.py: {error}"
+        ) from error
 
 
 def _evaluate(args: argparse.Namespace) -> None:

@@ -128,15 +128,17 @@ def override(config: Mapping[str, Any] | ConfigDict, changes: Mapping[str, Any] 
     return result.lock()
 
 
+def is_built_in(function: Callable[..., Any]) -> bool:
+    """Whether a table's entry is this package's, with or without some arguments bound."""
+    return getattr(function, "func", function).__module__.startswith(f"{__package__}.")
+
+
 def call_with(
     function: Callable[..., Any], settings: Mapping[str, Any] | ConfigDict, extra: ConfigDict
 ) -> Any:
     """Calls `function` with those settings that its signature names. Only a user's own function gets `extra`."""
-    built_in = getattr(function, "func", function).__module__.startswith(f"{__package__}.")
-    offered, named = (
-        dict(settings.items()) | dict([] if built_in else extra.items()),
-        inspect.signature(function).parameters,
-    )
+    offered = dict(settings.items()) | dict([] if is_built_in(function) else extra.items())
+    named = inspect.signature(function).parameters
     return function(**{key: value for key, value in offered.items() if key in named})
 
 

@@ -54,14 +54,16 @@ def _is_code(node: ast.AST) -> bool:
     return stores or isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda)
 
 
+def _matters(statement: ast.stmt) -> bool:
+    """Whether it can change what the file's pieces compute."""
+    plain_import = isinstance(statement, ast.Import) and not any(alias.asname for alias in statement.names)
+    return not plain_import and not ast.unparse(statement).startswith(("def get_config(", "if __name__ == "))
+
+
 def code_digest(path: Path) -> str:
     """Identifies a file's code apart from `get_config`, whatever its comments. Empty if it has only settings."""
-    statements = [
-        statement
-        for tree in _sources(path).values()
-        for statement in tree.body[bool(ast.get_docstring(tree)) :]
-        if getattr(statement, "name", "") != "get_config"
-    ]
+    trees = _sources(path).values()
+    statements = [s for tree in trees for s in tree.body[bool(ast.get_docstring(tree)) :] if _matters(s)]
     if not any(_is_code(node) for statement in statements for node in ast.walk(statement)):
         return ""
     return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:12]

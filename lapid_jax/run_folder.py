@@ -108,10 +108,8 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
         )
     if changed:
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
-        raise UserError(
-            f"{folder} holds a different run ({listed}); choose another --workdir, "
-            f"or resume that one with --config {folder / CONFIG}"
-        )
+        resume = "" if stored.code else f", or resume that one with --config {folder / CONFIG}"
+        raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir{resume}")
 
 
 @contextlib.contextmanager

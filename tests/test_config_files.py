@@ -43,6 +43,28 @@ def test_mistakes_in_a_file_are_named(settings, message, tmp_path):
         load_config(config_file(tmp_path, settings))
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"extra.flor": 1.0}, "extra.flor"),
+        ({"model.name": "plain"}, "must subclass"),
+        ({"rule.name": "bare"}, "rules.fixed"),
+    ],
+)
+def test_mistakes_in_own_pieces_are_named(settings, message, tmp_path, capsys):
+    code = """
+import flax.linen as nn, optax
+from lapid_jax.extend import BACKBONES, RULES
+BACKBONES["plain"] = lambda: nn.Dense(3)
+RULES["bare"] = lambda floor=0.1: optax.sgd(floor)
+"""
+    assert (
+        cli.main(["train", f"--config={config_file(tmp_path, settings, code)}", f"--workdir={tmp_path}/run"])
+        == 1
+    )
+    assert message in capsys.readouterr().err
+
+
 def test_the_digest_follows_code_and_its_neighbours_but_not_settings_or_comments(tmp_path):
     def digest(settings, code, neighbour="def f(x):\n    return x"):
         (tmp_path / "beside_mine.py").write_text(neighbour)
@@ -51,7 +73,10 @@ def test_the_digest_follows_code_and_its_neighbours_but_not_settings_or_comments
 
     first = digest({}, "from beside_mine import f")
     assert load_config(str(tmp_path / "mine.py")).code == first
-    assert digest({"seed": 1}, '"""Why."""\nfrom beside_mine import f  # Why.') == first
+    assert (
+        digest({"seed": 1}, '"""Why."""\nfrom beside_mine import f  # Why.\nif __name__ == "__main__": f(1)')
+        == first
+    )
     assert digest({}, "from beside_mine import f", "def f(x):\n    return -x") not in (first, "")
     assert digest({"seed": 1}, "import math") == ""
 

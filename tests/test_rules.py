@@ -50,6 +50,14 @@ def test_the_battery_catches_a_broken_rule():
     for check in ("meta_gradient", "everything_learns"):
         with pytest.raises(AssertionError, match="rule"):
             CHECKS[check](detached)
+    flat = rules.Rule(
+        lambda key, params: jax.tree.map(jnp.ravel, params),
+        lambda rates: optax.stateless(
+            lambda grads, _: jax.tree.map(lambda g, r: -g * r.reshape(g.shape), grads, rates)
+        ),
+    )
+    with pytest.raises(AssertionError, match="one class"):
+        CHECKS["any_class_count"](flat)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def read_images(pictures: Sequence[Picture], shape: ImageShape) -> tuple[np.ndar
 
 def unreadable(faults: Sequence[str]) -> UserError:
     """The error that names the pictures `read_images` could not read."""
-    return UserError(f"cannot read {len(faults)} image(s): {some(faults, 20)}")
+    return UserError(f"cannot read {len(faults)} image(s): {some(dict.fromkeys(faults), 20)}")
 
 
 _SHARES = 8

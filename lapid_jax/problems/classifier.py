@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from lapid_jax.config import call_with
 from lapid_jax.configs import defaults
 from lapid_jax.data.images import ImageShape
-from lapid_jax.errors import UserError, choose
+from lapid_jax.errors import UserError, choose, some
 from lapid_jax.inner_loop import InnerStep
 from lapid_jax.models import BACKBONES, Backbone
 from lapid_jax.models.heads import HEADS, Head, balanced_loss
@@ -61,6 +61,8 @@ class Classifier:
             key: model[key] for key in ("filters", "activation", "convolution") if model[key] != usual[key]
         }
         backbone = call_with(choose("model", model.name, BACKBONES), chosen, config.extra)
+        if not isinstance(backbone, Backbone):
+            raise UserError(f"the model {model.name} must subclass lapid_jax.extend.Backbone")
         if data.image_size < backbone.smallest_image:
             raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
         if not {len(data.mean), len(data.std)} <= {1, data.channels}:
@@ -83,6 +85,10 @@ class Classifier:
         backbone_key, head_key, rule_key = jax.random.split(key, 3)
         blank = self.prepare(jnp.zeros((1, self.shape.size, self.shape.size, self.shape.channels), jnp.uint8))
         features, variables = self.backbone.init_with_output(backbone_key, blank)
+        if others := set(variables) - {"params", "stats"}:
+            raise UserError(
+                f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
+            )
         # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
         one_class = {"kernel": features.T, "bias": features[:, 0]}
         adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))

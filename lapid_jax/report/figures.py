@@ -121,7 +121,7 @@ def _noise(axis: Any, rows: list[Row]) -> None:
     levels = sorted({row.results[0].settings["rule.noise"] for row in rows})
     axis.set_xscale("symlog", linthresh=min(filter(None, levels), default=1), linscale=0.5)
     axis.set_xticks(levels, [f"{level:g}" for level in levels])
-    axis.set(xlabel="standard deviation of the noise on inner gradients", ylabel=unit)
+    axis.set(xlabel="standard deviation of the noise on inner gradients (log scale)", ylabel=unit)
     _finish(axis, metric)
 
 
@@ -197,8 +197,8 @@ def draw_figures(rows: Sequence[Row], output: Path) -> None:
     """Writes every figure that these runs have the data for."""
     _by_task(output / "accuracy.png", rows, _bars)
     _by_task(output / "inner_steps.png", rows, _inner_steps)
-    if any(row.results[0].settings["rule.noise"] for row in rows):
-        _by_task(output / "noise.png", rows, _noise)
+    if noisy := {_title(row) for row in rows if row.results[0].settings["rule.noise"]}:
+        _by_task(output / "noise.png", [row for row in rows if _title(row) in noisy], _noise)
     # Curves and inspections belong to a training, not to each evaluation of it.
     own: dict[Path, Row] = {}
     for row in rows:

@@ -178,11 +178,16 @@ def _identity(result: Result) -> dict[str, Any]:
 
 
 def _telling(identity: dict[str, Any], varying: list[str]) -> dict[str, Any]:
-    """Those settings, less any of training that just repeats the evaluation's."""
+    """Those settings and any that the evaluation changed, less what other columns or the evaluation's repeat."""
+    changed = [key for key in identity if identity[key] != identity.get(_TRAINED + key, identity[key])]
+    shown = varying + [
+        key for key in changed if key != "rule.steps" and not key.startswith(("data.", "episode.", "eval."))
+    ]
     return {
         key: identity[key]
-        for key in varying
-        if not (key.startswith(_TRAINED) and identity[key] == identity[key.removeprefix(_TRAINED)])
+        for key in shown
+        if identity[key] != ""
+        and not (key.startswith(_TRAINED) and key.removeprefix(_TRAINED) not in changed)
     }
 
 

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from lapid_jax import text
 from lapid_jax.configs.tables import PUBLISHED, QUOTED_ONLY
+from lapid_jax.errors import some
 from lapid_jax.report.rows import METHOD_NAMES, Row
 from lapid_jax.report.summary import format_score, protocol_label
 
 Lines = list[dict[str, str]]
 NOTE = (
     "Accuracy is in percent. A score is the mean over seeds, ± the mean 95% interval over episodes. "
-    "The published figure is "
-    "the one printed in the LA-PID paper, whatever settings and protocol the row used."
+    "A published figure, if there is one, is the one printed in the LA-PID paper, "
+    "whatever settings and protocol the row used."
 )
 
 
@@ -24,6 +25,7 @@ def _line(row: Row) -> dict[str, str]:
         "Task": row.task,
         "Backbone": row.cell.model,
         "Method": row.method,
+        "Head": row.results[0].settings["model.head"] if "ways" in row.first["protocol"] else "",
         "Inner steps": str(row.results[0].settings["rule.steps"]),
         "Metric": metric,
         "Score": format_score(metric, scores.mean()),
@@ -35,6 +37,7 @@ def _line(row: Row) -> dict[str, str]:
         "Parameters": str(row.first["parameters"]),
         "Peak MB": f"{row.values('peak_memory_mb').max():.0f}",
         "Settings": ", ".join(f"{key}={value}" for key, value in row.details.items()),
+        "Runs": some(result.folder.name for result in row.results),
     }
 
 

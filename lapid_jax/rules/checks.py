@@ -86,7 +86,9 @@ def check_constant_layers(rule: Rule) -> None:
     """The meta-gradient is finite where all weights and gradients are zero."""
     gradients = jax.jit(jax.grad(lambda w: _meta_loss(rule, w, jax.random.key(2))))(_initial(rule, scale=0))
     for path, gradient in jax.tree.leaves_with_path(gradients):
-        assert np.isfinite(gradient).all(), f"{jax.tree_util.keystr(path)} is not finite"
+        assert np.isfinite(gradient).all(), (
+            f"the meta-gradient of {jax.tree_util.keystr(path)} is not finite: look for a root, log or norm of zero"
+        )
 
 
 @jax.enable_x64(True)
@@ -102,7 +104,19 @@ def check_learns_toy_problem(rule: Rule) -> None:
     """Meta-training at least halves the query loss on new tasks."""
     loss = jax.jit(lambda weights: _meta_loss(rule, weights, jax.random.key(2)))
     before, after = loss(_initial(rule)), loss(_trained(rule, 500, 0.01))
-    assert after < before / 2, f"the loss went from {before:.3f} to {after:.3f}"
+    assert after < before / 2, f"the loss went from {before:.3f} to {after:.3f}, and had to halve"
+
+
+def check_any_class_count(rule: Rule) -> None:
+    """What is learned for a head of one class serves a head of three, as classification needs."""
+    weights = _initial(rule)
+    tx, three = rule.optimizer(weights["rule"]), weights["params"] | {"output": jnp.ones((8, 3))}
+    try:
+        jax.eval_shape(lambda params: adapt(optax.tree.norm, params, tx, _STEPS), three)
+    except (TypeError, ValueError) as error:
+        raise AssertionError(
+            "`init` sees a head of one class, so its arrays must broadcast along the last axis"
+        ) from error
 
 
 CHECKS = {
@@ -110,5 +124,6 @@ CHECKS = {
     "everything_learns": check_everything_learns,
     "constant_layers": check_constant_layers,
     "independent_tasks": check_independent_tasks,
+    "any_class_count": check_any_class_count,
     "learns_toy_problem": check_learns_toy_problem,
 }

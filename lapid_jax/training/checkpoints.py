@@ -44,7 +44,8 @@ def filled(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any
         if name not in arrays or arrays[name].shape != leaf.shape:
             found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
             raise UserError(
-                f"the stored weights do not fit these settings: {name} needs shape {leaf.shape}, found {found}"
+                f"the stored weights do not fit these settings or this code: "
+                f"{name} needs shape {leaf.shape}, found {found}"
             )
     return jax.tree.unflatten(
         jax.tree.structure(like), [arrays[n].astype(x.dtype) for n, x in wanted.items()]

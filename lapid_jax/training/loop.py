@@ -21,7 +21,7 @@ from lapid_jax import run_folder
 from lapid_jax.config import override
 from lapid_jax.errors import UserError
 from lapid_jax.files import absolute
-from lapid_jax.problems import Problem, Weights
+from lapid_jax.problems import Problem, Weights, check_extra
 from lapid_jax.problems.base import PolicySearch
 from lapid_jax.training import checkpoints, journal, runtime
 from lapid_jax.training.evaluation import ensemble_size, make_problem, score_run
@@ -91,6 +91,7 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
     data.path = absolute(data.path)
     if data.name == "folder" and data.path and folder.resolve().is_relative_to(Path(data.path).resolve()):
         raise UserError(f"{folder} is inside data.path, where it would be a class; choose another --workdir")
+    check_extra(config)
     runtime.start(config.train.meta_batch)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.precision(config.precision))
