@@ -33,13 +33,19 @@ def score(row):
     return f"{factor * mean:.1f} ± {factor * interval:.1f}"
 
 
+def episodes(row):
+    return f"{row.first['episodes']} {row.first['protocol']['split']}"
+
+
 def link(row, text):
     return f"[{text}](../experiments/results/{row.results[0].folder.relative_to(RESULTS)}/config.json)"
 
 
 def method(row, apart_from=()):
     """Its name, and the settings that the study's other runs of the method do not share."""
-    notes = ", ".join(f"`{key}={value}`" for key, value in row.details.items() if key not in apart_from)
+    notes = ", ".join(
+        f"`{key}={value}`" for key, value in row.details.items() if not key.endswith(tuple(apart_from))
+    )
     return row.method + f" ({notes})" * bool(notes)
 
 
@@ -51,13 +57,15 @@ def listed(rows):
             link(row, row.results[0].folder.name),
             row.task,
             row.method,
+            episodes(row),
             score(row),
             ", ".join(f"{value:.3g}" if metric == "mse" else f"{value:.1f}" for value in steps),
             f"{seconds // 60:.0f}:{int(seconds % 60):02d}",
         ]
 
     return markdown(
-        ["Run", "Task", "Method", "Score", "By inner step, from 0", "Training, min:s"], map(line, rows)
+        ["Run", "Task", "Method", "Episodes", "Score", "By inner step, from 0", "Training, min:s"],
+        map(line, rows),
     )
 
 
@@ -68,19 +76,19 @@ def pivoted(rows, keys):
         cells[method(row, keys)][column] = link(row, score(row))
     columns = sorted({column for line in cells.values() for column in line})
     header = [", ".join(f"`{key}`" for key in keys), *(", ".join(f"{v:g}" for v in c) for c in columns)]
+    header[0] += f" ({', '.join(sorted(set(map(episodes, rows))))} episodes)"
     return markdown(header, ([name, *(line.get(c, "–") for c in columns)] for name, line in cells.items()))
 
 
 def conditions(row):
-    protocol = row.first["protocol"]
-    return (
-        f"{row.first['episodes']} episodes; protocol: {protocol_label(protocol)}; "
-        f"{len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
-    )
+    protocol = protocol_label(row.first["protocol"] | {"split": "test"})
+    return f"Protocol: {protocol}; {len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
 
 
 def table(match):
-    rows = sorted(collect([RESULTS / match["study"]]), key=lambda row: row.results[0].folder)
+    rows = sorted(
+        collect([RESULTS / match["study"]]), key=lambda row: (row.results[0].folder, row.task, episodes(row))
+    )
     body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
     shared = collections.defaultdict(dict)
     for row in rows:

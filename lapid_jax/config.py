@@ -147,6 +147,18 @@ def preset_changes(presets: Iterable[str]) -> dict[str, Any]:
     return {key: value for name in presets for key, value in choose("preset", name, PRESETS).items()}
 
 
+def _settings(path: Path, presets_given: bool) -> dict[str, Any]:
+    """What a file sets, over its `base`, and with its own `preset` unless the user names any."""
+    given = run_config_file(path)
+    if not isinstance(given, Mapping | ConfigDict):
+        raise UserError(f"get_config() in {path} must return a dict or a ConfigDict")
+    settings = flatten(given)
+    if "base" in settings:
+        settings = _settings(choose("base config", settings.pop("base"), NAMED), presets_given) | settings
+    usual = settings.pop("preset", None)
+    return settings | preset_changes([] if presets_given or not usual else [usual])
+
+
 def load_config(
     name: str = "glyphs", changes: Mapping[str, Any] | None = None, presets: Iterable[str] = ()
 ) -> ConfigDict:
@@ -155,7 +167,7 @@ def load_config(
     Args:
         name: Such as `"omniglot"` or `"mine.py"`. A file's key `base` may name the config that it changes.
         changes: Values by dotted key.
-        presets: Names from `configs/presets.py`, applied in order.
+        presets: Names from `configs/presets.py`, applied in order. They replace a config's own `preset`.
 
     Returns:
         A locked `ConfigDict` with every key.
@@ -165,14 +177,6 @@ def load_config(
         'sgd'
     """
     path = Path(name) if name.endswith(".py") else choose("config", name, NAMED)
-    given = run_config_file(path)
-    if not isinstance(given, Mapping | ConfigDict):
-        raise UserError(f"get_config() in {path} must return a dict or a ConfigDict")
-    settings = flatten(given)
-    base = (
-        flatten(load_config(choose("base config", settings.pop("base"), NAMED).stem))
-        if "base" in settings
-        else {}
-    )
-    own = base | settings | {"code": code_digest(path)}
-    return override(own, preset_changes(presets) | flatten(changes or {}))
+    presets = list(presets)
+    settings = _settings(path, bool(presets)) | {"code": code_digest(path)}
+    return override(settings, preset_changes(presets) | flatten(changes or {}))

@@ -91,6 +91,15 @@ def test_each_file_gets_its_own_neighbours(tmp_path):
     assert code_digest(tmp_path / "1/mine.py") != code_digest(file)
 
 
+def test_a_configs_own_preset_gives_way_to_the_users(tmp_path):
+    file = config_file(tmp_path, {"base": "cifar_fs", "model.filters": 7})
+    assert [load_config(name).train.muon for name in ("cifar_fs", file)] == [14, 14]
+    assert load_config(file).model.filters == 7
+    for name in ("cifar_fs", file):
+        plain = load_config(name, presets=["maml"])
+        assert (plain.train.muon, plain.model.adapt, plain.rule.learning_rate) == (0, ("*",), 0.01)
+
+
 def test_a_runs_own_config_resumes_it(finished_run, capsys):
     assert cli.main(["train", f"--config={finished_run}/config.json"]) == 0
     assert "finished already" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     return ConfigDict(
         {
+            "preset": "recipe",
             "data": {
                 "name": "cifar_fs",
                 "image_size": 32,

@@ -25,6 +25,17 @@ _MODGRAD = {
 _WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
 
 PRESETS: dict[str, dict[str, Any]] = {
+    # Chosen on CIFAR-FS's validation classes, for Conv-4.
+    "recipe": {
+        "model.filters": 64,
+        "model.activation": "gelu",
+        "model.adapt": ("backbone/block4/*", "head/*"),
+        "rule.learning_rate": 0.3,
+        "data.augment": True,
+        "train.muon": 14.0,
+        "train.validate_every": 1500,
+        "eval.val_episodes": 300,
+    },
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
     "paper": {
         "episode.queries": 15,
