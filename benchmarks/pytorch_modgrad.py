@@ -83,13 +83,13 @@ class Learner(pytorch_lapid.Learner):
         support, query = (self.through(weights, self.fixed, x) for x in (support, query))
         blocks = tuple(f"backbone/{name}/" for name in self.moving if name != "norm")
         params = {name: value for name, value in weights.items() if name.startswith((*blocks, "head/"))}
-        noise = {name: self.noise * torch.randn_like(p) for name, p in params.items() if self.noise}
 
         def loss(params):
-            tilt = sum((params[name] * values).sum() for name, values in noise.items())
-            return F.cross_entropy(self.predict(weights | params, support), labels) + tilt
+            return F.cross_entropy(self.predict(weights | params, support), labels)
 
         grads = torch.func.grad(loss)(params)
+        if self.noise:
+            grads = {name: grad + self.noise * torch.randn_like(grad) for name, grad in grads.items()}
         if self.variant == "baseline":
             return {name: p - RATE * grads[name] for name, p in params.items()}, query
         return modgrad_update(part(weights, "rule/"), RATE, params, grads, loss, grads), query

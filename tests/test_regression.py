@@ -49,12 +49,20 @@ def test_a_short_run_learns_and_reports(rule, tmp_path):
 
 
 def test_gradient_noise_is_gaussian_and_fresh_at_each_step():
-    adaptation = Adaptation.from_config(
-        load_config(changes={"rule.name": "sgd", "rule.noise": 0.5}), large=False
+    changes = {"rule.name": "sgd", "rule.learning_rate": 1, "rule.noise": 0.5}
+    _, moves = Adaptation.from_config(load_config(changes=changes)).run(
+        {}, {"w": jnp.ones(5000)}, lambda p, _: (0.0, None), lambda _, s: s.updated["w"] - s.params["w"]
     )
-    key = jax.random.key_data(jax.random.key(0))
-    _, (losses, grads) = adaptation.run(
-        {}, {"w": jnp.ones(5000)}, lambda p, _: (0.0, None), lambda _, s: (s.loss, s.grads["w"]), key
+    np.testing.assert_allclose(np.cov(moves), 0.25 * np.eye(5), atol=0.02)
+
+
+def test_noise_does_not_reach_the_loss_that_modgrad_looks_ahead_on():
+    adaptation = Adaptation.from_config(load_config(changes={"rule.name": "modgrad", "rule.noise": 1}))
+    params = {"w": jnp.ones((4, 3))}
+    learned = adaptation.rule.init(jax.random.key(0), params)
+    # On a flat loss the context is zero, and then the sisters' first layer has no effect.
+    moved = jax.grad(
+        lambda x: adaptation.run(x, params, lambda p, _: (0.0, None), lambda *_: None)[0]["w"].sum()
     )
-    assert not losses.any()
-    np.testing.assert_allclose(np.cov(grads), 0.25 * np.eye(5), atol=0.02)
+    sister = moved(learned)["w"][0]
+    assert sister["output_bias"].any() and not sister["hidden_kernel"].any()

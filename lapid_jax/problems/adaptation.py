@@ -47,6 +47,21 @@ def make_rule(config: ConfigDict) -> rules.Rule:
     return rule
 
 
+def _with_noise(
+    tx: optax.GradientTransformation, size: float, keys: jax.Array
+) -> optax.GradientTransformation:
+    """`tx` on noisy gradients. The loss stays exact: a look-ahead that met the same noise would chase it."""
+    inner = optax.with_extra_args_support(tx)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        step, memory = state
+        noisy = optax.tree.add_scale(grads, size, optax.tree.random_like(keys[step], grads))
+        updates, memory = inner.update(noisy, memory, params, **extra | {"grad": noisy})
+        return updates, (step + 1, memory)
+
+    return optax.GradientTransformationExtraArgs(lambda p: (jnp.zeros([], jnp.int32), inner.init(p)), update)
+
+
 @dataclasses.dataclass(frozen=True)
 class Adaptation:
     """A rule, the parameters that it changes, and how it is differentiated."""
@@ -97,23 +112,16 @@ class Adaptation:
         `loss_fn(params, row)` gets the step's row of `inputs`, and gives `(loss, aux)`. `noise` is key
         data for `rule.noise`: without it, every task meets the same noise.
         """
-        noise_key = jax.random.key(0) if noise is None else jax.random.wrap_key_data(noise)
-
-        def loss(part: Params, step_input: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            key, row = step_input
-            value, aux = loss_fn(params | part, row)
-            if self.noise:
-                # A term worth zero whose gradient is the noise, so that a rule's own look-ahead meets it too.
-                tilt = self.noise * optax.tree.vdot(optax.tree.random_like(key, part), part)
-                value += tilt - jax.lax.stop_gradient(tilt)
-            return value, aux
-
+        tx = self.rule.optimizer(learned)
+        if self.noise and self.steps:
+            key = jax.random.key(0) if noise is None else jax.random.wrap_key_data(noise)
+            tx = _with_noise(tx, self.noise, jax.random.split(jax.random.fold_in(key, 2**31), self.steps))
         adapted, probed = adapt(
-            loss,
+            lambda part, row=None: loss_fn(params | part, row),
             self.adapted_part(params),
-            self.rule.optimizer(learned),
+            tx,
             self.steps,
-            inputs=(jax.random.split(jax.random.fold_in(noise_key, 2**31), self.steps), inputs),
+            inputs=inputs,
             has_aux=True,
             probe=lambda step: probe(params | step.params, step),
             first_order=self.first_order,

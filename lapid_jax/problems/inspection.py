@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from lapid_jax import spectra
 from lapid_jax.data import episodes
@@ -38,7 +39,7 @@ def features_and_gains(
             task.support,
             task.support_labels,
             ways,
-            lambda _, step: getattr(step.state, "gains", None),
+            lambda _, step: optax.tree.get(step.state, "gains"),
         )
         return {"features": classifier.features(fitted, classifier.prepare(task.query)), "gains": gains}
 
