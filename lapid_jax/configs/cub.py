@@ -1,6 +1,8 @@
 """CUB-200-2011, 5-way 5-shot.
 
 lapid train --config cub --config.data.path=PATH
+
+It has not been run at full length.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,8 @@
 """FC100, 5-way 5-shot, from CIFAR-100.
 
 lapid train --config fc100 --config.data.path=PATH
+
+It has not been run at full length.
 """
 
 from ml_collections import ConfigDict

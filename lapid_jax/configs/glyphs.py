@@ -1,6 +1,8 @@
 """Characters drawn from fonts, 5-way 1-shot. Needs no download.
 
 lapid train
+
+Gives 96.6 ± 0.4, after a minute on 2 CPU cores.
 """
 
 from ml_collections import ConfigDict

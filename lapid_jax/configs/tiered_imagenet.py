@@ -1,6 +1,8 @@
 """tiered-ImageNet, 5-way 5-shot.
 
 lapid train --config tiered_imagenet --config.data.path=PATH
+
+It has not been run at full length.
 """
 
 from ml_collections import ConfigDict

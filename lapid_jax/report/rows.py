@@ -34,6 +34,7 @@ METHOD_NAMES = {
     "anil": "ANIL",
     "pid": "PID, fixed gains",
     "protonet": "ProtoNet",
+    "class_means": "Class means",
     "pretrain": "Pre-training + class means",
     "baseline": "Baseline",
     "baseline++": "Baseline++",
@@ -108,6 +109,7 @@ def _method(settings: Mapping[str, Any]) -> str:
         "sgd": {
             "random_init": not settings["train.learn_init"],
             "protonet": not settings["rule.steps"] and settings["model.head"] == "prototype",
+            "class_means": not settings["rule.steps"] and settings["model.head"] == "cosine",
             "finetune": settings["eval.rates"],
             "anil": head_only,
             "fomaml": settings["rule.first_order"],
