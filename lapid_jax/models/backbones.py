@@ -147,6 +147,7 @@ class ResNet(_Staged):
     """The ImageNet ResNets of He et al. (2016). The defaults give ResNet-18."""
 
     bytes_per_pixel = 2000
+    remat_above = 3 * Backbone.remat_above  # A third of the memory for each pixel.
     depths: Sequence[int] = (2, 2, 2, 2)
     bottleneck: bool = False
 
