@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib.util
 import runpy
 import sys
 from collections.abc import Iterator
@@ -19,6 +20,14 @@ def _imported(tree: ast.Module) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
+def _package_files(folder: Path) -> list[Path]:
+    """None for a plain folder that has an installed package's name, such as its clone: Python passes over it."""
+    if not folder.is_dir():
+        return []
+    installed = getattr(importlib.util.find_spec(folder.name), "origin", None)
+    return sorted(folder.rglob("*.py")) if (folder / "__init__.py").exists() or not installed else []
+
+
 def _sources(path: Path) -> dict[Path, ast.Module]:
     """The file, and the modules and packages beside it that it imports, directly or not."""
     trees: dict[Path, ast.Module] = {}
@@ -27,7 +36,7 @@ def _sources(path: Path) -> dict[Path, ast.Module]:
         if (file := waiting.pop()) not in trees and file.is_file():
             trees[file] = ast.parse(file.read_bytes(), file)
             for name in sorted(set(_imported(trees[file])) - {__package__}):
-                waiting += [path.with_name(f"{name}.py"), *sorted(path.with_name(name).rglob("*.py"))]
+                waiting += [path.with_name(f"{name}.py"), *_package_files(path.with_name(name))]
     return trees
 
 

@@ -78,7 +78,9 @@ def test_the_digest_follows_code_and_its_neighbours_but_not_settings_or_comments
         == first
     )
     assert digest({}, "from beside_mine import f", "def f(x):\n    return -x") not in (first, "")
-    assert digest({"seed": 1}, "import math") == ""
+    (tmp_path / "optax").mkdir()
+    (tmp_path / "optax/setup.py").write_text("def main(): ...")
+    assert digest({"seed": 1}, "import optax") == ""
 
 
 def test_each_file_gets_its_own_neighbours(tmp_path):
