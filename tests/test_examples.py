@@ -14,6 +14,8 @@ SCRIPTS = sorted({path.stem for path in EXAMPLES.glob("*.py")} - {*CONFIGS, "own
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_scripts_run_and_their_checks_hold(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if name == "nnx_model":  # It uses JAX's private names, so it can lag behind the newest JAX.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     path = EXAMPLES / f"{name}.py"
     assert "assert " in path.read_text() or "check(" in path.read_text()
     runpy.run_path(str(path), run_name="__main__")
