@@ -27,10 +27,9 @@ __all__ = ["PROBLEMS", "Outcome", "Problem", "Tasks", "Weights", "check_extra"]
 
 def check_extra(config: ConfigDict) -> None:
     """Refuses a key of `extra` that nothing can read, since varying it would seem to show no effect."""
-    if config.problem in PROBLEMS and is_built_in(
-        PROBLEMS[config.problem]
-    ):  # A user's problem reads the config itself.
-        pieces = [*RULES.values(), *BACKBONES.values(), *SOURCES.values()]
-        named = {name for f in pieces if not is_built_in(f) for name in inspect.signature(f).parameters}
-        if unread := sorted(set(config.extra) - named):
-            raise UserError(f"no rule, backbone or source of yours has an argument for extra.{unread[0]}")
+    if config.problem not in PROBLEMS or not is_built_in(PROBLEMS[config.problem]):
+        return  # A user's problem reads the config itself.
+    pieces = [*RULES.values(), *BACKBONES.values(), *SOURCES.values()]
+    named = {name for f in pieces if not is_built_in(f) for name in inspect.signature(f).parameters}
+    if unread := sorted(set(config.extra) - named):
+        raise UserError(f"no rule, backbone or source of yours has an argument for extra.{unread[0]}")

@@ -69,12 +69,15 @@ def log_density(distribution: tuple[jax.Array, jax.Array], actions: jax.Array) -
     return -jnp.sum(((actions - mean) * jnp.exp(-log_std)) ** 2 / 2 + log_std, -1)
 
 
-def surrogate(params: Params, rollouts: Rollouts) -> jax.Array:
+def ratio_loss(distribution: tuple[jax.Array, jax.Array], rollouts: Rollouts) -> jax.Array:
     """A loss whose gradient is REINFORCE's. As a ratio, it keeps more of the meta-gradient than a log would."""
-    ratio = jnp.exp(
-        log_density(policy(params, rollouts.observations), rollouts.actions) - rollouts.log_densities
-    )
+    ratio = jnp.exp(log_density(distribution, rollouts.actions) - rollouts.log_densities)
     return -rollouts.mean(ratio * rollouts.advantages)
+
+
+def surrogate(params: Params, rollouts: Rollouts) -> jax.Array:
+    """`ratio_loss` of the policy with those parameters."""
+    return ratio_loss(policy(params, rollouts.observations), rollouts)
 
 
 def _advantages(rollouts: Rollouts) -> jax.Array:

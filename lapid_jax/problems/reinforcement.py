@@ -18,8 +18,8 @@ from lapid_jax.problems.environments import (
     ENVIRONMENTS,
     Environment,
     Rollouts,
-    log_density,
     policy,
+    ratio_loss,
     roll_out,
     surrogate,
 )
@@ -127,8 +127,7 @@ def reinforcement(
         return policy(adapted, experience.final.observations)
 
     def loss(new: Any, experience: Experience) -> jax.Array:
-        final = experience.final
-        return -final.mean(jnp.exp(log_density(new, final.actions) - final.log_densities) * final.advantages)
+        return ratio_loss(new, experience.final)
 
     def divergence(old: Any, new: Any, experience: Experience) -> jax.Array:
         (old_mean, old_log_std), (mean, log_std) = old, new
