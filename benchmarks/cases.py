@@ -4,7 +4,11 @@ import itertools
 from typing import NamedTuple
 
 # `baseline` is plain MAML with batch normalisation, which is less work. The rest compute what lapid_jax does.
-VARIANTS = ["baseline", "eager", "channels_last", "func", "threads", "threads_channels_last", "compile"]
+_ANYWHERE = ["baseline", "eager", "channels_last", "func", "compile"]
+GRAPH = "_graph"
+ON_CPU = [*_ANYWHERE, "threads", "threads_channels_last"]
+ON_GPU = [*_ANYWHERE, *(name + GRAPH for name in _ANYWHERE[1:])]
+VARIANTS = list(dict.fromkeys(ON_CPU + ON_GPU))
 _MODGRAD_PRESETS = {"conv4": "modgrad", "resnet34": "modgrad_resnet34", "wrn28_10": "modgrad_wrn"}
 
 
@@ -23,6 +27,10 @@ class Images(NamedTuple):
     @property
     def tasks(self):
         return 4 if self.shots == 1 and self.rule == "lapid" else 2
+
+    @property
+    def scores_episodes(self):
+        return self.order == 2
 
     def __str__(self):
         method = f"order{self.order}" if self.rule == "lapid" else self.rule + "-noise" * bool(self.noise)
@@ -69,6 +77,8 @@ class Perceptron(NamedTuple):
 
     config: str
     rule: str
+
+    scores_episodes = False
 
     @property
     def variants(self):

@@ -61,7 +61,9 @@ class Learner:
                 tensor = tensor.permute(3, 2, 0, 1).contiguous(memory_format=self.layout)
             if variant != "baseline" or not name.startswith("rule/"):
                 self.weights[name] = tensor.requires_grad_()
-        self.optimizer = torch.optim.Adam(self.weights.values(), 1e-3, fused=device != "meta")
+        self.optimizer = torch.optim.Adam(
+            self.weights.values(), 1e-3, fused=device != "meta", capturable=device == "cuda"
+        )
         self.map = map
         if device == "cpu" and variant.startswith(("threads", "compile")):  # One task a core.
             self.map = ThreadPoolExecutor(
@@ -69,10 +71,9 @@ class Learner:
             ).map
             torch.set_num_threads(1)
         if variant == "compile":
-            # Traced first, since torch.compile cannot differentiate twice. On a GPU this also uses CUDA graphs.
-            mode = "reduce-overhead" if device == "cuda" else None
-            self.inner_step = torch.compile(self.inner_step, mode=mode, dynamic=False)
-            self.predict = torch.compile(self.predict, mode=mode, dynamic=False)
+            # Traced first, since torch.compile cannot differentiate twice.
+            self.inner_step = torch.compile(self.inner_step, dynamic=False)
+            self.predict = torch.compile(self.predict, dynamic=False)
 
     def inner_step(self, rule, base, later, params, memory, support, labels, meta):
         """The next parameters and memory, and the support statistics before the step."""
@@ -176,7 +177,7 @@ class Learner:
             weight.grad = torch.empty_like(weight).copy_(grad)
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 10.0)
         self.optimizer.step()
-        return loss.item()
+        return loss
 
     def evaluate(self, tasks):
         """Each task's accuracy after each step."""
@@ -192,5 +193,5 @@ class Learner:
         if self.variant == "func":
             return torch.vmap(accuracy, randomness="different")(
                 tuple(map(torch.stack, zip(*tasks, strict=True)))
-            ).cpu()
-        return torch.stack(list(self.map(accuracy, tasks))).cpu()
+            )
+        return torch.stack(list(self.map(accuracy, tasks)))

@@ -10,9 +10,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cases import CASES, VARIANTS, Images
+from cases import CASES, ON_CPU, ON_GPU, VARIANTS
 
 # Keeping freed memory spares PyTorch's tuned variants a page fault for every new tensor.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
@@ -33,6 +34,14 @@ def measure(worker, case, changes, argument=None):
     result = json.loads(done.stdout.splitlines()[-1])
     print(case, worker, argument, result, file=sys.stderr, flush=True)
     return result
+
+
+def timed_steps(case, flop, machine, seconds):
+    """About that many seconds' worth, and enough to spread the cost of a call."""
+    if not flop:
+        return 1000 if case.config == "sinusoid" else 8
+    rate = machine["rate"] / flop / (20 if machine["gpu"] else 1)
+    return round(max(1, min(200, seconds * rate), min(4, 16 * rate)))
 
 
 def table(header, lines):
@@ -73,45 +82,52 @@ def main():
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="a config key of ours"
     )
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="workers that compile at once; each is still timed alone"
+    )
+    parser.add_argument("--seconds", type=float, default=2.5, help="how long to time each for")
     args = parser.parse_args()
     changes = {"precision": args.precision} | dict(item.split("=", 1) for item in args.set)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers and their children share the GPU.
 
-    machine = measure("machine", CASES[0], changes)
-    if not machine.get("disagreement", 1) < 1e-8:
-        raise SystemExit("the two frameworks do not compute the same loss and meta-gradient")
-    suited = [variant for variant in VARIANTS if not (machine["gpu"] and "threads" in variant)]
-    variants = suited if args.variants is None else args.variants
+    cases = [case for case in CASES if re.search(args.cases, str(case))]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.jobs) as pool:
+        os.environ |= {"BENCHMARK_FOLDER": scratch, "BENCHMARK_SECONDS": str(args.seconds)}
+        checking = pool.submit(measure, "machine", CASES[0], changes)
+        flops = [
+            done.get("flop", 0) for done in pool.map(lambda case: measure("prepare", case, changes), cases)
+        ]
+        machine = checking.result()
+        if not machine.get("disagreement", 1) < 1e-8:
+            raise SystemExit("the two frameworks do not compute the same loss and meta-gradient")
+        suited = ON_GPU if machine["gpu"] else ON_CPU
+        variants = suited if args.variants is None else args.variants
+        pending = []
+        for case, flop in zip(cases, flops, strict=True):
+            steps = timed_steps(case, flop, machine, args.seconds)
+            workers = ["ours_training"] + ["ours_evaluation"] * case.scores_episodes
+            pending.append(
+                {name: pool.submit(measure, name, case, changes, steps) for name in workers}
+                | {
+                    n: pool.submit(measure, "pytorch", case, changes, n)
+                    for n in variants
+                    if n in case.variants
+                }
+            )
     training, evaluation = [], []
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["BENCHMARK_WEIGHTS"] = str(Path(scratch, "weights.npz"))
-        for case in (case for case in CASES if re.search(args.cases, str(case))):
-            flop = measure("prepare", case, changes).get("flop", 0)
-            if flop:
-                rate = machine["rate"] / flop
-                steps = round(max(1, min(200, 3 * rate), min(4, 16 * rate)))
-            else:
-                steps = 1000 if case.config == "sinusoid" else 8
-            ours = measure("ours_training", case, changes, steps)
-            theirs = {
-                name: measure("pytorch", case, changes, name) for name in variants if name in case.variants
-            }
-            if ours:
-                times, best = comparison(ours, theirs, "step")
-                both = [
-                    f"{ours[key]:.0f} / {best[key]:.0f}" if best else f"{ours[key]:.0f}"
-                    for key in ("start", "memory")
-                ]
-                share = f"{flop / ours['step'] / machine['rate']:.0%}" if flop else ""
-                training.append([str(case), *times, *both, share])
-            if (
-                isinstance(case, Images)
-                and case.order == 2
-                and (scored := measure("ours_evaluation", case, changes, steps))
-            ):
-                evaluation.append(
-                    [str(case).removesuffix("-order2"), *comparison(scored, theirs, "episode")[0]]
-                )
+    for case, flop, futures in zip(cases, flops, pending, strict=True):
+        theirs = {name: future.result() for name, future in futures.items()}
+        ours, scored = theirs.pop("ours_training"), theirs.pop("ours_evaluation", {})
+        if ours:
+            times, best = comparison(ours, theirs, "step")
+            both = [
+                f"{ours[key]:.0f} / {best[key]:.0f}" if best else f"{ours[key]:.0f}"
+                for key in ("start", "memory")
+            ]
+            share = f"{flop / ours['step'] / machine['rate']:.0%}" if flop else ""
+            training.append([str(case), *times, *both, share])
+        if scored:
+            evaluation.append([str(case).removesuffix("-order2"), *comparison(scored, theirs, "episode")[0]])
 
     print(f"{machine['description']}; {machine['rate'] / 1e9:.0f} GFLOP/s in a large matrix product.")
     print(f"Loss and meta-gradient agree to {machine['disagreement']:.0e}.")

@@ -1,5 +1,7 @@
 """One measurement in a fresh process, so that its memory and compile time are its own."""
 
+import fcntl
+import functools
 import json
 import os
 import resource
@@ -12,19 +14,26 @@ import time
 from pathlib import Path
 
 import numpy as np
-from cases import CASES, Images
+from cases import CASES, GRAPH, Images
 
-SECONDS = 2.5
+SECONDS = float(os.environ["BENCHMARK_SECONDS"])
+TURN = os.open(Path(os.environ["BENCHMARK_FOLDER"], "turn"), os.O_CREAT)
+
+
+def wait_for_turn():
+    """Workers prepare under a shared lock. From here until it exits, this one has the machine to itself."""
+    fcntl.flock(TURN, fcntl.LOCK_EX)
 
 
 def timed(function):
-    """The first call's time, and the median of later ones over a few seconds."""
+    """The median time of the calls after the first."""
+    wait_for_turn()
     times = []
     while len(times) < 2 or sum(times[1:]) < SECONDS:
         started = time.perf_counter()
         function()
         times.append(time.perf_counter() - started)
-    return times[0], statistics.median(times[1:])
+    return statistics.median(times[1:])
 
 
 def problem_of(case, changes):
@@ -50,15 +59,25 @@ def ours_training(case, changes, steps):
         run = Path(scratch, "run")
         command = [sys.executable, "-m", "lapid_jax", "train", f"--config={case.config}", f"--workdir={run}"]
         command += [f"--config.{key}={value}" for key, value in settings.items()]
-        started, first_line = time.perf_counter(), None
+        started = time.perf_counter()
         with subprocess.Popen(command, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch}) as process:
-            while len(log := run_folder.read_metrics(run)) < 2:
-                first_line = first_line or (log and time.perf_counter() - started)
-                if process.poll() is not None:
-                    raise SystemExit("lapid train failed")
-                time.sleep(0.1)
+
+            def log_of(lines):
+                while len(log := run_folder.read_metrics(run)) < lines:
+                    if process.poll() is not None:
+                        raise SystemExit("lapid train failed")
+                    time.sleep(0.02)
+                return log
+
+            log_of(1)
+            first_line = time.perf_counter() - started
+            process.send_signal(signal.SIGSTOP)
+            wait_for_turn()
+            lines = len(log_of(1))
+            process.send_signal(signal.SIGCONT)
+            *_, before, after = log_of(lines + 2)  # The next line's time includes the wait.
             process.send_signal(signal.SIGTERM)
-        step = (log[1]["elapsed_seconds"] - log[0]["elapsed_seconds"]) / steps
+        step = (after["elapsed_seconds"] - before["elapsed_seconds"]) / steps
         return {
             "step": step,
             "start": first_line - steps * step,
@@ -79,14 +98,31 @@ def ours_evaluation(case, changes, steps):
     with runtime.precision(config.precision):
         scorer = Scorer(problem, config, "test", every_step=True)
         scorer([weights], case.tasks)
-        return {"episode": timed(lambda: scorer([weights], episodes))[1] / episodes}
+        return {"episode": timed(lambda: scorer([weights], episodes)) / episodes}
+
+
+def weights_file(case):
+    return Path(os.environ["BENCHMARK_FOLDER"], f"{case}.npz")
+
+
+def as_graph(function):
+    """`function` recorded as one CUDA graph, whose replay needs no Python and no launch for each kernel."""
+    import torch
+
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        function()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=side):
+        result = function()
+    return lambda: (graph.replay(), result)[1]
 
 
 def torch_setup(case, changes, variant, device):
     from lapid_jax.config import load_config
 
     weights, config = (
-        dict(np.load(os.environ["BENCHMARK_WEIGHTS"])),
+        dict(np.load(weights_file(case))),
         load_config(case.config, case.changes() | changes),
     )
     return case.learner(weights, config, variant, device), case.torch_tasks(device)
@@ -101,19 +137,23 @@ def pytorch(case, changes, variant):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
         changes["precision"] != "float32"
     )
-    learner, tasks = torch_setup(case, changes, variant, device)
-    if variant == "compile":  # Compiling from two threads at once is not safe.
-        started = time.perf_counter()
-        learner.train_step(tasks[:1])
-        start = time.perf_counter() - started
-    first, step = timed(lambda: learner.train_step(tasks))
+    learner, tasks = torch_setup(case, changes, variant.removesuffix(GRAPH), device)
+
+    def made_ready(function):
+        if variant.startswith("compile"):  # Compiling from two threads at once is not safe.
+            function(tasks[:1])
+        on_tasks = functools.partial(function, tasks)
+        call = as_graph(on_tasks) if variant.endswith(GRAPH) else on_tasks
+        call()
+        return lambda: torch.as_tensor(call()).cpu()
+
+    started = time.perf_counter()
+    step = made_ready(learner.train_step)
+    result = {"start": time.perf_counter() - started}
     memory = torch.cuda.max_memory_allocated() if device == "cuda" else resource.getrusage(0).ru_maxrss * 1024
-    result = {"step": step, "start": start if variant == "compile" else first, "memory": memory // 10**6}
-    if isinstance(case, Images) and case.order == 2:
-        if variant == "compile":
-            learner.evaluate(tasks[:1])
-        result["episode"] = timed(lambda: learner.evaluate(tasks))[1] / case.tasks
-    return result
+    if case.scores_episodes:
+        result["episode"] = timed(made_ready(learner.evaluate)) / case.tasks
+    return result | {"step": timed(step), "memory": memory // 10**6}
 
 
 def prepare(case, changes, unused):
@@ -124,7 +164,7 @@ def prepare(case, changes, unused):
     from lapid_jax.training.checkpoints import named_arrays
 
     weights = jax.jit(problem_of(case, changes)[1].init)(jax.random.key(0))
-    np.savez(os.environ["BENCHMARK_WEIGHTS"], **named_arrays(jax.device_get(weights)))
+    np.savez(weights_file(case), **named_arrays(jax.device_get(weights)))
     if not isinstance(case, Images):
         return {}
     learner, tasks = torch_setup(case, changes, "eager", "meta")
@@ -151,26 +191,28 @@ def machine(case, changes, unused):
             updates, state = tx.update(grads, state)
             return optax.apply_updates(params, updates), state
 
-        return timed(lambda: carried.append(jax.block_until_ready(step(*carried.pop(), grads))))[1]
+        return timed(lambda: carried.append(jax.block_until_ready(step(*carried.pop(), grads))))
 
+    difference = disagreement(Images("conv4", 20, 3, 2))
     size = 2048 if jax.default_backend() == "cpu" else 8192
     matrix, product = (
-        jax.numpy.ones((size, size)),
+        jax.random.normal(jax.random.key(0), (size, size)),
         jax.jit(lambda x: jax.numpy.dot(x, x, precision=changes["precision"])),
     )
     return {
         "description": f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}, "
         f"PyTorch {torch.__version__}",
         "gpu": jax.default_backend() != "cpu",
-        "rate": 2 * size**3 / timed(lambda: product(matrix).block_until_ready())[1],
+        "rate": 2 * size**3 / timed(lambda: product(matrix).block_until_ready()),
         "pid": update_time(lapid_jax.pid(1e-3)),
         "adam": update_time(optax.adam(1e-3)),
-        "disagreement": disagreement(Images("conv4", 20, 3, 2)),
+        "disagreement": difference,
     }
 
 
 if __name__ == "__main__":
     worker, case_name, changes, argument = json.loads(sys.argv[1])
+    fcntl.flock(TURN, fcntl.LOCK_SH)
     print(
         json.dumps(
             globals()[worker](next(case for case in CASES if str(case) == case_name), changes, argument)
