@@ -26,6 +26,7 @@ _CHOICES = {
     "data.placement": ("auto", "device", "stream"),
     "model.norm": ("support", "batch", "frozen"),
     "model.activation": ("leaky_relu", "gelu"),
+    "model.features": ("flat", "mean", "moments"),
     "model.convolution": ("auto", "matmul", "lax"),
     "rule.remat": ("auto", "always", "never"),
     "eval.split": ("val", "test"),
@@ -45,6 +46,11 @@ _RANGES: dict[str, tuple[float, float]] = {
     "rule.learning_rate": (1e-12, math.inf),
     "eval.episodes": (2, 10**7),
     "eval.val_episodes": (1, 10**7),
+    "eval.models": (0, 100),
+    "eval.views": (1, 9),
+    "data.warp": (0, 1),
+    "data.jitter": (0, 1),
+    "train.ways": (0, 1000),
     "train.meta_batch": (1, 100_000),
 } | dict.fromkeys(
     ["train.batch_size", "train.log_every", "train.validate_every", "train.checkpoint_every"], (1, 2**31 - 1)

@@ -59,6 +59,18 @@ def test_only_batch_normalisation_couples_queries(norm, depends):
     assert problem.protocol["transductive"] == depends
 
 
+def test_with_its_mirror_as_a_view_an_image_scores_as_its_mirror_does():
+    def difference(views):
+        problem, weights, task = problem_and_task(
+            {"eval.views": views, "data.augment": True, "rule.name": "sgd"}
+        )
+        outputs = jax.jit(lambda task: problem.outputs(weights, task, True))
+        mirrored = task._replace(support=task.support[:, :, ::-1], query=task.query[:, :, ::-1])
+        return np.abs(outputs(task) - outputs(mirrored)).max()
+
+    assert difference(2) < 1e-3 < 0.1 < difference(1)
+
+
 def test_recomputing_changes_nothing(float64):
     def gradient(remat):
         problem, weights, task = problem_and_task({"rule.remat": remat, "rule.name": "sgd"})

@@ -48,13 +48,19 @@ def test_mistakes_in_a_file_are_named(settings, message, tmp_path):
     [
         ({"extra.flor": 1.0}, "extra.flor"),
         ({"model.name": "plain"}, "must subclass"),
+        ({"model.name": "dropping"}, "cannot use dropout"),
         ({"rule.name": "bare"}, "rules.fixed"),
     ],
 )
 def test_mistakes_in_own_pieces_are_named(settings, message, tmp_path, capsys):
     code = """
 import flax.linen as nn, optax
-from lapid_jax.extend import BACKBONES, RULES
+from lapid_jax.extend import BACKBONES, RULES, Backbone
+class Dropping(Backbone):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5, deterministic=False)(nn.Dense(3)(x.mean((1, 2))))
+BACKBONES["dropping"] = Dropping
 BACKBONES["plain"] = lambda: nn.Dense(3)
 RULES["bare"] = lambda floor=0.1: optax.sgd(floor)
 """

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from lapid_jax.data import episodes, glyphs
+from lapid_jax.data import augmentation, episodes, glyphs
 from lapid_jax.data.images import ImageShape
 from lapid_jax.data.sources import open_data
 from lapid_jax.data.store import Split
@@ -51,7 +51,7 @@ def test_rotated_classes_are_distinct_pairs():
     assert all(len(set(episode)) == 5 for episode in pairs) and set(pairs.ravel()) == set(range(80))
     images = np.arange(8).reshape(2, 2, 2, 1)
     np.testing.assert_array_equal(
-        episodes.rotate(images, np.array([0, 3])), [images[0], np.rot90(images[1], 3)]
+        augmentation.rotate(images, np.array([0, 3])), [images[0], np.rot90(images[1], 3)]
     )
 
 
@@ -59,8 +59,29 @@ def test_augmentation_shifts_and_mirrors():
     image = np.arange(64).reshape(8, 8, 1)
     padded = np.pad(image, [(1, 1), (1, 1), (0, 0)], "reflect")
     crops = [padded[i : i + 8, j : j + 8][:, ::flip] for i in range(3) for j in range(3) for flip in (1, -1)]
-    varied = np.asarray(episodes.augment(jax.random.key(0), jax.numpy.stack([image] * 300)))
+    varied = np.asarray(augmentation.mirror_and_shift(jax.random.key(0), jax.numpy.stack([image] * 300)))
     assert {x.astype(int).tobytes() for x in varied} == {x.tobytes() for x in crops}
+
+
+def test_views_are_the_image_then_its_mirror_then_shifts():
+    images = np.arange(2 * 16 * 16).reshape(2, 16, 16, 1)
+    shifted = np.pad(images, [(0, 0), (0, 1), (0, 1), (0, 0)], "reflect")[:, 1:, 1:]
+    mirrored = np.concatenate([images, images[:, :, ::-1], shifted, shifted[:, :, ::-1]])
+    np.testing.assert_array_equal(augmentation.views(images, 4, mirror=True), mirrored)
+    np.testing.assert_array_equal(
+        augmentation.views(images, 2, mirror=False), np.concatenate([images, shifted])
+    )
+    assert len({view.tobytes() for view in np.asarray(augmentation.views(images, 9, mirror=False))}) == 18
+
+
+def test_warping_is_an_affine_map_that_never_mirrors():
+    # An image of its own coordinates shows where each pixel came from.
+    places = np.stack(np.indices((33, 33)), -1)
+    warped = np.asarray(augmentation.warp(jax.random.key(0), np.stack([places] * 200), 0.5))
+    np.testing.assert_allclose(np.diff(warped[:, 12:21, 12:21], 2, 1), 0, atol=1e-4)
+    matrices = np.stack([warped[:, 17, 16], warped[:, 16, 17]], -1) - warped[:, 16, 16, :, None]
+    assert np.abs(matrices - np.eye(2)).max() == pytest.approx(0.2, abs=0.01)
+    assert np.abs(warped[:, 16, 16] - 16).max() == pytest.approx(3.3, abs=0.1)
 
 
 def test_small_classes_and_splits_are_named():

@@ -23,6 +23,8 @@ def get_config() -> ConfigDict:
                 "split_seed": 0,  # Divides the classes of "glyphs" and "folder".
                 "rotations": False,  # Quarter turns of training classes count as new classes.
                 "augment": False,  # Mirror and shift training images.
+                "warp": 0.0,  # The strength, up to 1, of random zooms, turns, shears and shifts in training.
+                "jitter": 0.0,  # The same for brightness, contrast and saturation.
                 "placement": "auto",  # Or "device", or "stream" from the memory map.
             },
             "episode": {"ways": 5, "shots": 1, "queries": 15},
@@ -30,6 +32,7 @@ def get_config() -> ConfigDict:
                 "name": "conv4",
                 "filters": 0,  # Of the first block. 0 is the backbone's usual number.
                 "activation": "leaky_relu",  # Of Conv-4. Or "gelu".
+                "features": "flat",  # Of Conv-4's last map. Or "mean" or "moments".
                 "hidden": (40, 40),  # Widths of the perceptron, in regression and reinforcement learning.
                 "head": "cosine",  # Or "prototype", "zero" or "learned".
                 "norm": "support",  # Or "batch" or "frozen".
@@ -67,6 +70,7 @@ def get_config() -> ConfigDict:
             "train": {
                 "steps": 2000,
                 "meta_batch": 4,
+                "ways": 0,  # Of training episodes, if not episode.ways.
                 "batch_size": 32,  # Images in each of the `meta_batch` parts of a "supervised" step.
                 "learning_rate": 0.003,
                 "final_learning_rate": 0.0,
@@ -88,6 +92,8 @@ def get_config() -> ConfigDict:
                 "val_episodes": 200,
                 "seed": 0,  # Apart from `seed`, so that all runs meet the same episodes.
                 "split": "test",  # Use "val" while tuning.
+                "views": 1,  # Shifted copies of each image, mirrored too with data.augment. Also in prediction.
+                "models": 0,  # How many of the best checkpoints vote. 0 is 1, or 5 under the released protocol.
                 "extra_steps": 0,  # Updates past rule.steps, at half the rate, in reinforcement learning.
                 "rates": (),  # Inner rates to choose among on validation classes, for a fixed rule.
             },

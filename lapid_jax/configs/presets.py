@@ -68,6 +68,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "lapid++": {"rule.name": "lapid", "rule.accumulate": False},
     "lapid_no_d": {"rule.name": "lapid", "rule.terms": "pi"},
     "lapid_no_i": {"rule.name": "lapid", "rule.terms": "pd"},
+    "lapid_p": {"rule.name": "lapid", "rule.terms": "p"},
     "lapid_weights_only": {"rule.name": "lapid", "rule.inputs": ("weight_mean", "weight_variance")},
     "lapid_gradients_only": {"rule.name": "lapid", "rule.inputs": ("gradient_mean",)},
     "lapid_random_init": {"rule.name": "lapid", "train.learn_init": False},

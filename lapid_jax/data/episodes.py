@@ -89,19 +89,3 @@ def draw_batch(key: jax.Array, split: Split, size: int) -> Episode:
 def load(images: Any, episode: Episode) -> Episode:
     """Replaces row numbers by images, from a device array or a memory map alike."""
     return episode._replace(support=images[episode.support], query=images[episode.query])
-
-
-def rotate(images: jax.Array, turns: jax.Array) -> jax.Array:
-    """Turns each image by its own number of quarter turns."""
-    options = jnp.stack([jnp.rot90(images, k, (1, 2)) for k in range(4)])
-    return options[turns, jnp.arange(len(images))]
-
-
-def augment(key: jax.Array, images: jax.Array) -> jax.Array:
-    """Mirrors each image at random, and shifts it by up to an eighth of its size."""
-    count, size = images.shape[:2]
-    flip_key, shift_key = jax.random.split(key)
-    shifts = jax.random.randint(shift_key, (2, count, 1), -(size // 8), size // 8 + 1)
-    rows, columns = size - 1 - jnp.abs(size - 1 - jnp.abs(jnp.arange(size) + shifts))
-    columns = jnp.where(jax.random.bernoulli(flip_key, shape=(count, 1)), columns[:, ::-1], columns)
-    return images[jnp.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]

@@ -21,6 +21,7 @@ from lapid_jax.errors import UserError, some
 from lapid_jax.models import pretrained
 from lapid_jax.predict.frozen import Recipe, fit_head
 from lapid_jax.problems.classifier import Classifier
+from lapid_jax.problems.views import Views
 from lapid_jax.training import runtime
 from lapid_jax.training.trained import load_trained, shapes_of
 
@@ -199,7 +200,10 @@ def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int
     classifier = Classifier.from_config(override(config, changes))
     if new_head:
         model["head"] = classifier.head.init(jax.random.key(0), 0, ways)
-    most = MAX_ADAPTATION_BYTES // (classifier.shape.size**2 * classifier.backbone.bytes_per_pixel)
+    views = Views.from_config(config)
+    most = MAX_ADAPTATION_BYTES // (
+        views.number * classifier.shape.size**2 * classifier.backbone.bytes_per_pixel
+    )
     if len(pictures) > most:
         raise UserError(
             f"this model adapts to at most {most:,} support images, and was given {len(pictures):,}"
@@ -208,12 +212,14 @@ def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int
     if faults:
         raise unreadable(list(faults.values()))
     model = jax.device_put(model)
-    fitted = _exact(lambda w, x, y: classifier.fit(w, x, y, ways)[0])(model, pixels, labels)
+    fitted = _exact(lambda w, x, y: classifier.fit(w, views.of(x), views.labels(y), ways)[0])(
+        model, pixels, labels
+    )
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fitted)):
         raise UserError(f"{source} diverged while adapting to this support set")
 
     def probabilities(model: Any, fitted: Any, images: jax.Array) -> jax.Array:
-        features = classifier.features(fitted, classifier.prepare(images))
-        return jax.nn.softmax(classifier.logits(model, fitted.params, features))
+        features = classifier.features(fitted, classifier.prepare(views.of(images)))
+        return jax.nn.softmax(views.merge(classifier.logits(model, fitted.params, features)))
 
     return classifier.shape, functools.partial(_exact(probabilities), model, fitted)

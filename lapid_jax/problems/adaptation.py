@@ -16,6 +16,7 @@ from lapid_jax.config import call_with
 from lapid_jax.configs import defaults
 from lapid_jax.errors import UserError, choose, some
 from lapid_jax.inner_loop import InnerStep, adapt
+from lapid_jax.rules.base import stepwise
 
 Params = dict[str, jax.Array]
 RULES: dict[str, Callable[..., rules.Rule]] = {
@@ -53,13 +54,11 @@ def _with_noise(
     """`tx` on noisy gradients. The loss stays exact: a look-ahead that met the same noise would chase it."""
     inner = optax.with_extra_args_support(tx)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-        step, memory = state
+    def update(grads: Any, memory: Any, params: Any, step: jax.Array, **extra: Any) -> Any:
         noisy = optax.tree.add_scale(grads, size, optax.tree.random_like(keys[step], grads))
-        updates, memory = inner.update(noisy, memory, params, **extra | {"grad": noisy})
-        return updates, (step + 1, memory)
+        return inner.update(noisy, memory, params, **extra | {"grad": noisy})
 
-    return optax.GradientTransformationExtraArgs(lambda p: (jnp.zeros([], jnp.int32), inner.init(p)), update)
+    return stepwise(inner.init, update)
 
 
 @dataclasses.dataclass(frozen=True)

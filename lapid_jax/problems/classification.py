@@ -10,7 +10,7 @@ import optax
 from ml_collections import ConfigDict
 
 from lapid_jax.config import call_with
-from lapid_jax.data import episodes
+from lapid_jax.data import augmentation, episodes
 from lapid_jax.data.classes import benchmarks
 from lapid_jax.data.episodes import Episode
 from lapid_jax.data.sources import SOURCES, open_data, open_given
@@ -21,6 +21,7 @@ from lapid_jax.problems.adaptation import blend_step_losses
 from lapid_jax.problems.base import Outcome, Problem, Seen, Tasks, Weights
 from lapid_jax.problems.classifier import Classifier
 from lapid_jax.problems.inspection import features_and_gains, spectrum_watch
+from lapid_jax.problems.views import Views
 
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -42,8 +43,14 @@ def _varied(config: ConfigDict, task: Episode) -> Episode:
         keys, (task.support, task.query), (task.support_labels, task.query_labels), strict=True
     ):
         if config.data.rotations:
-            images = episodes.rotate(images, task.turns[labels])
-        halves.append(episodes.augment(key, images) if config.data.augment else images)
+            images = augmentation.rotate(images, task.turns[labels])
+        if config.data.augment:
+            images = augmentation.mirror_and_shift(key, images)
+        if config.data.warp:
+            images = augmentation.warp(jax.random.fold_in(key, 2), images, config.data.warp)
+        if config.data.jitter:
+            images = augmentation.jitter(jax.random.fold_in(key, 3), images, config.data.jitter)
+        halves.append(images)
     return task._replace(support=halves[0], query=halves[1])
 
 
@@ -65,11 +72,16 @@ def classification(
         seen: Kept out of every later split.
         splits: Those that will be used, and so must be large enough.
     """
-    classifier = Classifier.from_config(config)
+    classifier, views = Classifier.from_config(config), Views.from_config(config)
     ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
     released, fade = config.protocol == "released", config.train.multi_step_loss
     if released and config.model.norm != "batch":
         raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
+    train_ways = config.train.ways or ways
+    if train_ways != ways and config.model.head == "learned":
+        raise UserError(
+            "a learned head has a fixed number of classes, so train.ways cannot differ from episode.ways"
+        )
     data = _open(config, classifier)
     trained_on, chosen_on = (set((seen or {}).get(name, ())) for name in ("train", "val"))
     barred = {"train": set(), "val": trained_on, "test": trained_on | chosen_on}
@@ -78,20 +90,26 @@ def classification(
     listed = benchmarks().get(config.data.name) or {name: split.names for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
-        episodes.check_split(usable[name], name, ways, shots + queries)
+        count = train_ways if name == "train" else ways
+        episodes.check_split(usable[name], name, count, shots + queries)
         rotations = config.data.rotations and name == "train"
 
         def draw(key: jax.Array) -> Episode:
-            return episodes.draw_episode(key, usable[name], ways, shots, queries, rotations, released)
+            return episodes.draw_episode(key, usable[name], count, shots, queries, rotations, released)
 
         return Tasks(draw, usable[name].images, episodes.load)
 
     def outputs(weights: Weights, task: Episode, every_step: bool) -> jax.Array:
-        return classifier.query_logits(weights, task, ways, every_step)
+        viewed = task._replace(
+            support=views.of(task.support),
+            support_labels=views.labels(task.support_labels),
+            query=views.of(task.query),
+        )
+        return views.merge(classifier.query_logits(weights, viewed, ways, every_step))
 
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
-        logits = outputs(weights, _varied(config, task), fade > 0)
-        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, ways)).mean(1)
+        logits = classifier.query_logits(weights, _varied(config, task), train_ways, fade > 0)
+        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways)).mean(1)
         return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
 
     watched = config.train.log_spectra and config.rule.steps
@@ -120,6 +138,7 @@ def classification(
                 barred[config.eval.split] & (set(listed[config.eval.split]) - set(whole.names))
             ),
             "distinct_classes": not released,
+            "views": views.number,
             "normalisation": config.model.norm,
             "transductive": config.model.norm == "batch",
         },

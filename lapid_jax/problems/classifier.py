@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import traverse_util
+from flax.errors import InvalidRngError
 from ml_collections import ConfigDict
 
 from lapid_jax.config import call_with
@@ -58,7 +59,9 @@ class Classifier:
         usual = defaults.get_config().model
         # A setting left alone leaves the backbone its own default.
         chosen = {
-            key: model[key] for key in ("filters", "activation", "convolution") if model[key] != usual[key]
+            key: model[key]
+            for key in ("filters", "activation", "features", "convolution")
+            if model[key] != usual[key]
         }
         backbone = call_with(choose("model", model.name, BACKBONES), chosen, config.extra)
         if not isinstance(backbone, Backbone):
@@ -89,6 +92,10 @@ class Classifier:
             raise UserError(
                 f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
             )
+        try:
+            jax.eval_shape(self.encode, variables["params"], blank)
+        except InvalidRngError as error:
+            raise UserError("a backbone gets no random numbers, so it cannot use dropout") from error
         # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
         one_class = {"kernel": features.T, "bias": features[:, 0]}
         adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))

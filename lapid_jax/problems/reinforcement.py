@@ -23,7 +23,7 @@ from lapid_jax.problems.environments import (
     roll_out,
     surrogate,
 )
-from lapid_jax.rules import Rule
+from lapid_jax.rules.base import Rule, stepwise
 
 
 class Experience(NamedTuple):
@@ -53,18 +53,18 @@ def _for_rollouts(rule: Rule, trained_steps: int) -> Rule:
     def optimizer(learned: Any) -> optax.GradientTransformation:
         tx = optax.with_extra_args_support(rule.optimizer(learned))
 
-        def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
-            (count, memory), (fixed, batches) = state, extra["aux"]
+        def update(grads: Any, memory: Any, params: Any, step: jax.Array, **extra: Any) -> Any:
+            fixed, batches = extra["aux"]
 
             def value_fn(part: Params) -> jax.Array:
                 return surrogate(fixed | part, _batch(batches, 0))
 
-            memory = optax.tree.where(count % max(trained_steps, 1) == 0, tx.init(params), memory)
+            memory = optax.tree.where(step % max(trained_steps, 1) == 0, tx.init(params), memory)
             look_ahead = {"value_fn": value_fn, "grad": jax.grad(value_fn)(params)}
             updates, memory = tx.update(grads, memory, params, **extra | look_ahead)
-            return optax.tree.scale(jnp.where(count < trained_steps, 1, 0.5), updates), (count + 1, memory)
+            return optax.tree.scale(jnp.where(step < trained_steps, 1, 0.5), updates), memory
 
-        return optax.GradientTransformationExtraArgs(lambda p: (jnp.zeros([], jnp.int32), tx.init(p)), update)
+        return stepwise(tx.init, update)
 
     return rule._replace(optimizer=optimizer)
 

@@ -45,7 +45,11 @@ def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], N
     groups = collections.defaultdict(list)
     for row in rows:
         groups[_title(row)].append(row)
-    with panels(path, len(groups), 2 if len(groups) <= 4 else 4, (5.5, 3.6)) as axes:
+    label_lines = max(
+        len(group) * max(_label(row).count("\n") + 1 for row in group) for group in groups.values()
+    )
+    height = min(max(3.6, 1.2 + 0.2 * label_lines), 40)
+    with panels(path, len(groups), 2 if len(groups) <= 4 else 4, (5.5, height)) as axes:
         for axis, (title, group) in zip(axes, sorted(groups.items()), strict=True):
             axis.set_title(title)
             draw(axis, group)

@@ -19,6 +19,7 @@ METHOD_NAMES = {
     "lapid": "LA-PID",
     "lapid++": "LA-PID++",
     "lapid_no_d": "LA-PID without D",
+    "lapid_p": "LA-PID without I and D",
     "lapid_no_i": "LA-PID without I",
     "lapid_weights_only": "LA-PID, weight inputs",
     "lapid_gradients_only": "LA-PID, gradient inputs",
@@ -100,6 +101,7 @@ def _method(settings: Mapping[str, Any]) -> str:
         "lapid": {
             "lapid_random_init": not settings["train.learn_init"],
             "lapid++": not settings["rule.accumulate"],
+            "lapid_p": settings["rule.terms"] == "p",
             "lapid_no_d": settings["rule.terms"] == "pi",
             "lapid_no_i": settings["rule.terms"] == "pd",
             "lapid_weights_only": all(name.startswith("weight") for name in inputs),

@@ -45,10 +45,27 @@ def apply_network(network: dict[str, jax.Array], inputs: jax.Array) -> jax.Array
     return jnp.tensordot(hidden, network["output_kernel"], 1) + network["output_bias"]
 
 
+def stepwise(
+    init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
+) -> optax.GradientTransformation:
+    """A transformation from `init(params)` and `update(grads, memory, params, step, **extra)`."""
+
+    def update_and_count(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        step, memory = state
+        updates, memory = update(grads, memory, params, step, **extra)
+        return updates, (step + 1, memory)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: (jnp.zeros([], jnp.int32), init(params)), update_and_count
+    )
+
+
 def counted(update: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformation:
     """A transformation from `update(grads, params, step)`, for rules whose only state is the step."""
-
-    def update_and_count(grads: Any, step: Any, params: Any = None) -> tuple[Any, jax.Array]:
-        return optax.tree.cast_like(update(grads, params, step), grads), step + 1
-
-    return optax.GradientTransformation(lambda params: jnp.zeros([], jnp.int32), update_and_count)
+    return stepwise(
+        lambda params: (),
+        lambda grads, _, params, step, **unused: (
+            optax.tree.cast_like(update(grads, params, step), grads),
+            (),
+        ),
+    )

@@ -27,6 +27,7 @@ _SETTLED = (
     "model.name",
     "model.filters",
     "model.activation",
+    "model.features",
     "model.hidden",
     "model.init_from",
     "rule.inputs",
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 
 def ensemble_size(config: ConfigDict) -> int:
     """How many of the best checkpoints vote."""
-    return 5 if config.protocol == "released" else 1
+    return config.eval.models or (5 if config.protocol == "released" else 1)
 
 
 def make_problem(config: ConfigDict, history: Mapping[str, Any], splits: tuple[str, ...]) -> Problem:

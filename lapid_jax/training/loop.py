@@ -153,7 +153,10 @@ def _begin(
     with runtime.together():
         origin = None if record else load_origin(config)
         history = origin.history if origin else record
-        problem = make_problem(config, history, ("train", "val", config.eval.split))
+        # Validation only ranks checkpoints, which one view does as well as several.
+        problem = make_problem(
+            override(config, {"eval.views": 1}), history, ("train", "val", config.eval.split)
+        )
         if record and record["data_digest"] != problem.digest:
             raise UserError(
                 f"the data has changed since {folder} was trained on it; choose another --workdir"
