@@ -1,18 +1,20 @@
-"""Sorts photos from a few examples of each class. The first use downloads the pretrained weights.
+"""Copies photos into a folder for each class, from a few examples. The first use downloads pretrained weights.
 
-python examples/own_photos.py LABELLED UNSORTED [RUN]
+python examples/own_photos.py LABELLED UNSORTED NEW_FOLDER [RUN]
 """
 
-import collections
+import shutil
 import sys
+from pathlib import Path
 
 from lapid_jax.predict import learn
 
-labelled, unsorted, *run = sys.argv[1:]
+labelled, unsorted, output, *run = sys.argv[1:]
 predictor = learn(labelled, *run)
-by_class = collections.defaultdict(list)
-for prediction in predictor.classify(unsorted, on_error=print):
-    by_class[prediction.label].append(prediction)
-for label, predictions in sorted(by_class.items()):
-    doubtful = min(predictions, key=lambda prediction: prediction.probability)
-    print(f"{label}: {len(predictions)} photo(s); least certain {doubtful.path} ({doubtful.probability:.0%})")
+predictions = list(predictor.classify(unsorted, on_error=print))
+Path(output).mkdir()  # It fails if the folder exists, so nothing is overwritten.
+for path, label, probability in predictions:
+    # Cameras reuse file names, so each photo keeps its subfolders.
+    copy = Path(output, label if probability > 0.5 else "doubtful", path.relative_to(unsorted))
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(path, copy)

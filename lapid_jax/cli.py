@@ -11,12 +11,16 @@ from typing import Any
 
 import lapid_jax
 from lapid_jax.config import NAMED, load_config, override, preset_changes
+from lapid_jax.configs import defaults
 from lapid_jax.configs.presets import PRESETS
 from lapid_jax.configs.tables import TABLES
 from lapid_jax.errors import UnknownName, UserError
 
 _KEY_PREFIX = "--config."
-_KEYS_HELP = "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5."
+_KEYS_HELP = (
+    "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5. "
+    f"They are listed in {defaults.__file__}"
+)
 _EXTENSIBLE = ("rule", "model", "head", "data set", "regression task", "environment", "problem")
 
 
@@ -104,6 +108,8 @@ def _report(args: argparse.Namespace) -> None:
 def _reproduce(args: argparse.Namespace) -> None:
     from lapid_jax.reproduce import Options, reproduce
 
+    if not all("=" in item for item in args.data):
+        raise UserError("--data takes NAME=PATH, such as cifar_fs=cifar-100-binary.tar.gz")
     paths = dict(item.partition("=")[::2] for item in args.data)
     options = Options(args.workdir, paths, args.seeds, args.preset, args.changes, args.only, args.quick)
     reproduce(args.table, options, args.dry_run)
@@ -146,7 +152,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     reproduce.add_argument("--seeds", type=int, default=1, metavar="N", help="runs of each cell")
     reproduce.add_argument(
-        "--only", default="", metavar="TEXT", help="just the jobs whose name has this text"
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="repeatable: just the jobs whose name has each text",
     )
     reproduce.add_argument("--dry-run", action="store_true", help="list the commands")
     reproduce.add_argument("--quick", action="store_true", help="run every job on tiny data")

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from lapid_jax import run_folder
 from lapid_jax.config import load_config, override, preset_changes
 from lapid_jax.configs.tables import QUOTED_ONLY, TABLES, Cell
+from lapid_jax.data.sources import locate
 from lapid_jax.errors import UserError, some, unknown
 from lapid_jax.files import absolute
 from lapid_jax.report import report
@@ -40,7 +41,7 @@ class Options(NamedTuple):
     seeds: int = 1
     presets: Sequence[str] = ()
     changes: Mapping[str, Any] = {}
-    only: str = ""
+    only: Sequence[str] = ()
     quick: bool = False
 
 
@@ -50,9 +51,16 @@ class Job(NamedTuple):
     arguments: tuple[str, ...]
     folder: Path
     result: Path
-    finished: bool
+    trains: ConfigDict
+    """The config of the run in `folder`."""
     needs: Path | None = None
     """The folder of the run that this one starts from."""
+
+    def finished(self) -> bool:
+        """Whether its result is there, from a run with these settings."""
+        return self.result.exists() and not run_folder.differences(
+            self.trains, run_folder.read_config(self.folder)
+        )
 
 
 def _flags(presets: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
@@ -66,10 +74,8 @@ def _data_path(name: str, options: Options) -> str:
     return absolute(options.data_paths.get(name, ""))
 
 
-def _training(
-    cell: Cell, presets: list[str], changes: dict[str, Any], seed: int, options: Options
-) -> tuple[Job, ConfigDict]:
-    """The job that trains a cell, and its config."""
+def _training(cell: Cell, presets: list[str], changes: dict[str, Any], seed: int, options: Options) -> Job:
+    """The job that trains a cell."""
     presets = [*presets, *options.presets]
     shape = {"model.name": cell.model, "episode.ways": cell.ways, "episode.shots": cell.shots}
     changes = {"seed": seed, "data.path": _data_path(cell.data, options)} | shape | changes
@@ -78,24 +84,19 @@ def _training(
     parts = [cell.data, cell.model, cell.method, f"{cell.ways}way{cell.shots}shot", *options.presets]
     folder = _workdir(options) / "-".join([*parts, f"seed{seed}"])
     config = load_config(cell.data, changes, presets)
-    run_folder.check_compatible(folder, config)
-    result = folder / run_folder.RESULTS
-    finished = result.exists() and run_folder.read_config(folder).train.steps == config.train.steps
     arguments = ("train", f"--config={cell.data}", *_flags(presets, changes), f"--workdir={folder}")
-    return Job(arguments, folder, result, finished), config
+    return Job(arguments, folder, folder / run_folder.RESULTS, config)
 
 
 def _supplement_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
     """ModGrad's training, after WRN's pre-training, which all shots share."""
     if cell.model != "wrn28_10":
         preset = "modgrad" if cell.model == "conv4" else "modgrad_resnet34"
-        return [_training(cell, ["supplement", preset], {}, seed, options)[0]]
+        return [_training(cell, ["supplement", preset], {}, seed, options)]
     supervised = cell._replace(method="pretrain", shots=5)
     shared = options._replace(changes={k: v for k, v in options.changes.items() if not k.startswith("rule.")})
-    first, _ = _training(supervised, ["pretrain", "wrn"], {"train.steps": 60000}, seed, shared)
-    second, _ = _training(
-        cell, ["supplement", "modgrad_wrn"], {"model.init_from": first.folder}, seed, options
-    )
+    first = _training(supervised, ["pretrain", "wrn"], {"train.steps": 60000}, seed, shared)
+    second = _training(cell, ["supplement", "modgrad_wrn"], {"model.init_from": first.folder}, seed, options)
     return [first, second._replace(needs=first.folder)]
 
 
@@ -105,8 +106,8 @@ def _paper_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
     changes = {"train.meta_batch": 4 if cell.shots == 1 else 2}
     if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
         changes["data.image_size"] = 224
-    training, config = _training(cell._replace(method=method), ["paper", method], changes, seed, options)
-    jobs, folder = [training], training.folder
+    training = _training(cell._replace(method=method), ["paper", method], changes, seed, options)
+    jobs, folder, config = [training], training.folder, training.trains
 
     test_presets = ["finetune"] if cell.method == "finetune" else []
     test: dict[str, Any] = {"rule.steps": cell.steps} if cell.steps != 5 else {}
@@ -117,14 +118,8 @@ def _paper_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
         result = run_folder.results_path(
             folder, config, override(config, preset_changes(test_presets) | test)
         )
-        jobs.append(
-            Job(
-                ("evaluate", str(folder), *_flags(test_presets, test)),
-                folder,
-                result,
-                training.finished and result.exists(),
-            )
-        )
+        arguments = ("evaluate", str(folder), *_flags(test_presets, test))
+        jobs.append(training._replace(arguments=arguments, result=result))
     return jobs
 
 
@@ -136,6 +131,8 @@ def plan(table: str, options: Options) -> list[Job]:
     """The table's jobs in order. Tables that share a cell share its run folder."""
     if "seed" in options.changes:
         raise UserError("use --seeds, not --config.seed")
+    if options.seeds < 1:
+        raise UserError("--seeds must be at least 1")
     known = {
         name for cells in TABLES.values() for cell in cells for name in (cell.data, cell.tested_on) if name
     }
@@ -145,21 +142,26 @@ def plan(table: str, options: Options) -> list[Job]:
     cells = [cell for cell in TABLES[table] if cell.method != QUOTED_ONLY]
     cell_jobs = _supplement_jobs if table == "modgrad" else _paper_jobs
     jobs = [job for cell in cells for seed in range(options.seeds) for job in cell_jobs(cell, seed, options)]
-    wanted = {f for job in jobs if options.only in job.folder.name for f in (job.folder, job.needs)}
-    chosen = [job for job in dict.fromkeys(jobs) if job.folder in wanted]
+    named = [job for job in jobs if all(text in job.folder.name for text in options.only)]
+    wanted = {folder for job in named for folder in (job.folder, job.needs)}
+    chosen = [job for job in {job.arguments: job for job in jobs}.values() if job.folder in wanted]
     if not chosen:
-        raise UserError(f"no job of {table} has {options.only!r} in its name; --dry-run lists them")
+        raise UserError(f"--only matches no job of {table}, whose names are like {jobs[0].folder.name}")
     return chosen
 
 
 def reproduce(table: str, options: Options, dry_run: bool = False) -> None:
     """Skips finished jobs, resumes broken ones, and goes on past one that fails."""
     jobs, failed = plan(table, options), []
+    for job in (job for job in jobs if not dry_run and not job.finished()):
+        run_folder.check_compatible(job.folder, job.trains)
+        if (name := job.trains.data.name) != "glyphs":
+            locate(name, job.trains.data.path, f"--data {name}=PATH")
     for number, job in enumerate(jobs, 1):
         command = shlex.join(["lapid", *job.arguments])
         if dry_run:
-            print(f"# finished: {command}" if job.finished else command)
-        elif not job.finished and job.folder not in failed and job.needs not in failed:
+            print(f"# finished: {command}" if job.finished() else command)
+        elif not job.finished() and job.folder not in failed and job.needs not in failed:
             log.info("[%d/%d] %s", number, len(jobs), command)
             with subprocess.Popen([sys.executable, "-m", "lapid_jax", *job.arguments]) as process:
                 try:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -108,20 +109,27 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
         )
     if changed:
         listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
-        resume = "" if stored.code else f", or resume that one with --config {folder / CONFIG}"
+        resume = "" if stored.code else f", or resume that one: lapid train --config {folder / CONFIG}"
         raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir{resume}")
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other processes out. The operating system releases the lock however this one ends."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(f"another process is training in {folder}") from None
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            if is_new and [path.name for path in folder.iterdir()] == [
+                ".lock"
+            ]:  # It was refused at the start.
+                shutil.rmtree(folder)
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -31,11 +31,13 @@ def test_config_files_train_a_model_that_adapts(name, tmp_path):
     assert {"accuracy": after > 0.9, "return": after > before}.get(results["metric"], after < before / 2)
 
 
-def test_own_photos(finished_run, tmp_path, monkeypatch, capsys):
+def test_own_photos(finished_run, tmp_path, monkeypatch):
     folders = [write_classes(tmp_path / name, ["cat", "dog"]) for name in ("labelled", "unsorted")]
-    monkeypatch.setattr(sys, "argv", ["own_photos.py", *map(str, folders), str(finished_run)])
+    monkeypatch.setattr(
+        sys, "argv", ["own_photos.py", *map(str, [*folders, tmp_path / "sorted", finished_run])]
+    )
     runpy.run_path(str(EXAMPLES / "own_photos.py"))
-    assert [line[:12] for line in capsys.readouterr().out.splitlines()] == ["cat: 3 photo", "dog: 3 photo"]
+    assert [len(list(tmp_path.glob(f"sorted/{name}/{name}/*"))) for name in ("cat", "dog")] == [3, 3]
 
 
 def test_a_new_rule_trains_evaluates_and_predicts(tmp_path, capsys):

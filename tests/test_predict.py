@@ -91,12 +91,16 @@ def test_command_line(finished_run, tmp_path, capsys, monkeypatch):
     )
     assert (tmp_path / "out.csv").read_text(encoding="utf-8") == before
 
+    (tmp_path / "mine.csv").write_text("name,price\n")
     photo = "support/猫/3_0.png"
     for mistake, reason in [
         (["--sheet", photo], "not a contact sheet"),
         (["--output", photo], ".csv"),
         (["support.zip"], "unpack"),
         (["gone"], "gone does not"),
+        (["support/猫"], "make up the class 猫"),
+        (list(map(str, tmp_path.glob("support/a, b/*"))), "make up the class a, b"),
+        (["--output", "mine.csv"], "mine.csv exists"),
     ]:
         assert cli.main(["predict", "--support", "support", *mistake, "queries"]) == 1
         assert reason in capsys.readouterr().err
@@ -108,6 +112,7 @@ def test_bad_support_sets_are_named(finished_run, tmp_path):
         ({"a": [image]}, "two classes"),
         ({"a": [image], "b": []}, "no images: b"),
         ({"a": image, "b": "gone.png"}, "gone.png"),
+        (["cat", "dog"], "one folder of class folders"),
     ]:
         with pytest.raises(UserError, match=reason):
             learn(support, finished_run)

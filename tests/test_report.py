@@ -46,6 +46,9 @@ def test_seeds_are_pooled_and_nothing_else_is(finished_run, tmp_path):
         ("LA-PID", "70.00", "1", "", "64.23"),
         ("L2TT (quoted)", "", "", "", "58.50"),
     ]
+    assert "train.steps=40, model.filters=8" in markdown
+    report([tmp_path / "a"])
+    assert "Trained steps: 40." in (tmp_path / "a/report/table.tex").read_text()
     assert r"=a_b\|\$\\x{" in markdown
     assert r"=a\_b\textbar{}\$\textbackslash{}x\{" in (tmp_path / "report/table.tex").read_text()
     for figure in ("accuracy", "training", "inner_steps", "tsne", "gains-1"):
@@ -99,10 +102,19 @@ def test_each_table_plans_exactly_its_cells(table, tmp_path):
 
 
 def test_a_chosen_job_brings_its_pre_training(tmp_path):
-    options = Options(tmp_path, only="wrn28_10-modgrad-5way1shot", changes={"rule.rank": 2})
+    options = Options(tmp_path, only=["wrn28_10-modgrad", "5way1shot"], changes={"rule.rank": 2})
     first, second = plan("modgrad", options)
     assert second.needs == first.folder and "--preset=pretrain" in first.arguments
     assert ["--config.rule.rank=2" in job.arguments for job in (first, second)] == [False, True]
+
+
+def test_a_launcher_refuses_before_it_starts_but_still_lists(finished_run, tmp_path, capsys):
+    command = ["reproduce", "tableC1", "--only=fc100", "--only=conv4-lapid-5way1", f"--workdir={tmp_path}"]
+    assert cli.main(command) == 1 and "--data fc100=PATH" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+    shutil.copytree(finished_run, tmp_path / "fc100-conv4-lapid-5way1shot-seed0")
+    assert cli.main(command) == 1 and "holds a different run" in capsys.readouterr().err
+    assert cli.main([*command, "--dry-run"]) == 0 and capsys.readouterr().out.startswith("lapid train")
 
 
 def test_a_launcher_runs_skips_and_resumes(tmp_path):
@@ -111,10 +123,8 @@ def test_a_launcher_runs_skips_and_resumes(tmp_path):
     assert [line["Method"] for line in read_table(tmp_path / "quick/report-table6")] == ["MAML", "MAML"]
     (results,) = tmp_path.glob("quick/*/results.json")
     before = json.loads(results.read_text())
-    assert [job.finished for job in plan("table6", Options(tmp_path, only="conv4-maml", quick=True))] == [
-        True,
-        True,
-    ]
+    jobs = plan("table6", Options(tmp_path, only=["conv4-maml"], quick=True))
+    assert [job.finished() for job in jobs] == [True, True]
     results.unlink()
     assert "is at step 2" in run(command, PATH=PATH).stderr
     assert json.loads(results.read_text()) == before

@@ -185,7 +185,7 @@ def test_released_protocol_is_an_ensemble_and_is_labelled(tmp_path, capsys):
         :5
     ]
     assert cli.main(["evaluate", str(tmp_path), "--config.eval.models=1", "--config.eval.views=2"]) == 0
-    assert "replacement), 2 views of each image, transductive" in capsys.readouterr().out
+    assert "replacement), one model, 2 views of each image, transductive" in capsys.readouterr().out
 
 
 def test_a_folder_run_refuses_changed_data(tmp_path):

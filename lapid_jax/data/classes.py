@@ -149,7 +149,9 @@ def _class_folders(tree: Tree, groups: list[Group]) -> list[Group]:
     used = {picture for group in kept for picture in group.pictures}
     if ignored := ["/".join(parts) for parts, path in tree.files if path not in used]:
         log.warning(
-            "ignored %d file(s) that are not images in a class folder: %s", len(ignored), some(ignored)
+            "ignored %d file(s) that are outside the class folders, or are not images: %s",
+            len(ignored),
+            some(ignored),
         )
     return kept
 
@@ -170,7 +172,7 @@ def split_own_classes(classes: Classes, filed: dict[str, set[str]], seed: int, w
             if len(pool) < share + ways:
                 raise UserError(
                     f"{len(classes)} classes are too few: {ways}-way episodes need {ways} in each of train, val "
-                    "and test. Lower episode.ways, or use `lapid predict`, which needs no training"
+                    "and test. Lower --config.episode.ways, or use `lapid predict`, which needs no training"
                 )
             split_of |= dict.fromkeys(pool[:share], split)
             pool = pool[share:]

@@ -38,6 +38,17 @@ def _check_name(name: str) -> None:
         raise unknown("data set", name, [*known, *SOURCES])
 
 
+def locate(name: str, path: str, option: str = "--config.data.path=PATH") -> Path:
+    """`path`, or else where `prepare` found the data set. `option` is how the user would give a path."""
+    if not path and not _pointer(name).exists():
+        advice = _HOW_TO_OBTAIN.get(name, f"or run `lapid prepare {name}` to download it")
+        raise UserError(f"{name} needs {option}; {advice}")
+    found = Path(path or _pointer(name).read_text()).expanduser().resolve()
+    if not found.exists():
+        raise UserError(f"{found} does not exist")
+    return found
+
+
 def open_data(
     name: str, path: str, shape: ImageShape, split_seed: int = 0, ways: int = 5
 ) -> dict[str, Split]:
@@ -58,10 +69,7 @@ def open_data(
             )
         versions = str([importlib.metadata.version(package) for package in ("matplotlib", "pillow")])
         return cached_store((name, split_seed), versions, shape, lambda scratch: _glyphs(split_seed))
-    if not path and not _pointer(name).exists():
-        advice = _HOW_TO_OBTAIN.get(name, f"or run `lapid prepare {name}` to download it")
-        raise UserError(f"{name} needs --config.data.path=PATH; {advice}")
-    tree = Tree.scan(Path(path or _pointer(name).read_text()).expanduser().resolve())
+    tree = Tree.scan(locate(name, path))
 
     def find(scratch: Path) -> classes.Splits:
         if name != "folder":

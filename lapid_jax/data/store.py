@@ -50,6 +50,7 @@ def cached_store(
     with filelock.FileLock(folder / "lock"):
         index = json.loads(index_file.read_text()) if index_file.exists() and images_file.exists() else {}
         if index.get("version") != [_LAYOUT, fingerprint] or index["bytes"] != images_file.stat().st_size:
+            log.info("reading the images into the cache")
             index_file.unlink(missing_ok=True)
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()

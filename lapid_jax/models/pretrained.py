@@ -37,7 +37,10 @@ def _locate(source: str) -> Path:
         return Path(source, WEIGHTS_FILE)
     # Anything else is a mistyped path, whose name should not be sent to a server.
     if not re.fullmatch(r"(timm|facebook)/[\w.-]+", source):
-        raise UserError(f"{source} does not exist, and is not a timm/ or facebook/ model on Hugging Face")
+        raise UserError(
+            f"{source} does not exist, and is not a timm/ or facebook/ model on Hugging Face, "
+            "such as timm/resnet18.a1_in1k"
+        )
     import huggingface_hub  # Slow to import, and only this needs it.
 
     cached = huggingface_hub.try_to_load_from_cache(source, WEIGHTS_FILE)

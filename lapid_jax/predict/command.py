@@ -5,7 +5,7 @@ import csv
 import heapq
 import logging
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -13,14 +13,15 @@ from tqdm import tqdm
 
 from lapid_jax import run_folder, text
 from lapid_jax.data.classes import image_files
-from lapid_jax.data.images import ImageShape, read_image
+from lapid_jax.data.images import ImageShape, Picture, read_image
 from lapid_jax.data.tree import archive_stem
 from lapid_jax.errors import UserError, some
 from lapid_jax.files import replacing
 from lapid_jax.models.pretrained import WEIGHTS_FILE
-from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, learn
+from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, learn, support_classes
 
 SHEET_IMAGES = 96
+_HEADER = "path,label,probability"
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def _csv_writer(path: Path) -> Iterator[Callable[[Prediction], object]]:
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "probability"])
+        writer.writerow(_HEADER.split(","))
 
         def write(prediction: Prediction) -> None:
             name = str(prediction.path)
@@ -58,6 +59,32 @@ def _table_writer(classes: Sequence[str]) -> Iterator[Callable[[Prediction], obj
     )
 
 
+def _check_apart(classes: Mapping[str, Sequence[Picture]], queries: Sequence[Path]) -> None:
+    """A folder of unlabelled images inside the support would be a class, and win its own images."""
+    wanted = {query.resolve() for query in queries}
+
+    def is_query(example: Picture) -> bool:
+        return isinstance(example, Path) and not wanted.isdisjoint([real := example.resolve(), *real.parents])
+
+    queried = [name for name, examples in classes.items() if all(map(is_query, examples))]
+    if 0 < len(queried) < len(classes):
+        raise UserError(
+            f"the images to classify are inside --support, where they make up the class {some(queried)}; "
+            "move them out of it"
+        )
+
+
+def _check_csv(path: Path) -> None:
+    if path.suffix.lower() != ".csv":
+        raise UserError(f"--output needs a name that ends in .csv, got {path}")
+    if path.exists():
+        with path.open("rb") as existing:
+            if existing.readline(100).rstrip() not in (_HEADER.encode(), b""):
+                raise UserError(
+                    f"{path} exists and is not as `lapid predict` wrote it; choose another --output"
+                )
+
+
 def _check_sheet(path: Path) -> None:
     from lapid_jax.report.drawing import SIGNATURE
 
@@ -73,7 +100,7 @@ def _check_sheet(path: Path) -> None:
 def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: list[str]) -> None:
     from lapid_jax.report.drawing import panels
 
-    with panels(path, len(predictions), 8, (1.6, 2.0)) as axes:
+    with panels(path, len(predictions), 8, (1.6, 2.2)) as axes:
         if total > len(predictions):
             axes[0].figure.suptitle(f"The {len(predictions)} least certain of {total} images")
         for axis, (file, label, probability) in zip(
@@ -84,11 +111,11 @@ def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: 
             # Numbered, since the font draws some scripts as identical boxes.
             name = f"{classes.index(label) + 1}. {text.printable(label)}"
             axis.set(
-                title=f"{textwrap.fill(name, 18, max_lines=2)} {probability:.0%}",
+                title=f"{textwrap.fill(name, 18, max_lines=2)}\n{probability:.0%}",
                 xticks=[],
                 yticks=[],
             )
-            axis.set_xlabel(text.printable(file.name)[-26:], fontsize=6)
+            axis.set_xlabel(text.printable(str(file))[-26:], fontsize=6)
 
 
 def predict(
@@ -106,12 +133,17 @@ def predict(
         if archive_stem(path.name) and path.is_file():
             raise UserError(f"unpack {path} first: only --support may be an archive")
         next(image_files(path))  # A folder with no images fails now, not after adapting.
-    if output and output.suffix.lower() != ".csv":
-        raise UserError(f"--output needs a name that ends in .csv, got {output}")
+    if output:
+        _check_csv(output)
     if sheet:
         _check_sheet(sheet)
-    predictor = learn(support, run, weights=weights)
-    log.info("adapted %s to %d classes", run or weights or DEFAULT_WEIGHTS, len(predictor.classes))
+    with support_classes(support) as classes:
+        _check_apart(classes, images)
+        predictor = learn(classes, run, weights=weights)
+    counts = (f"{text.printable(name)} ({len(examples)})" for name, examples in classes.items())
+    log.info(
+        "adapted %s to %d classes: %s", run or weights or DEFAULT_WEIGHTS, len(classes), some(counts, 20)
+    )
     doubtful: list[tuple[float, int, Prediction]] = []
     count = faults = 0
 

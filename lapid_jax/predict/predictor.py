@@ -1,5 +1,6 @@
 """Adapts once to a support set, then classifies any number of images."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -127,10 +128,21 @@ def learn(support: Support, run: str | Path | None = None, *, weights: str | Pat
     runtime.start()
     if isinstance(support, Mapping):
         return _learn({str(name): list(_pictures(images)) for name, images in support.items()}, run, weights)
+    with support_classes(support) as classes:
+        return _learn(classes, run, weights)
+
+
+@contextlib.contextmanager
+def support_classes(support: str | os.PathLike[str]) -> Iterator[Mapping[str, Sequence[Picture]]]:
+    """The classes of a folder, or of an archive, whose files last as long as the context."""
+    if not isinstance(support, str | os.PathLike):
+        raise UserError(
+            "the support must be one folder of class folders, or a dict from class name to images"
+        )
     tree = Tree.scan(Path(support))
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            return _learn(own_classes(tree, Path(scratch))[0], run, weights)
+            yield own_classes(tree, Path(scratch))[0]
         except UserError as error:
             raise UserError(tree.as_given(str(error))) from error
 

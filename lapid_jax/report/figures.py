@@ -72,7 +72,12 @@ def _bars(axis: Any, rows: list[Row]) -> None:
     )
     axis.bar_label(bars, fmt="%.3g", label_type="center")
     if published := [(100 * row.published, index) for index, row in enumerate(rows) if row.published]:
-        axis.plot(*zip(*published, strict=True), "D", color="C3", label="published")
+        axis.plot(
+            *zip(*published, strict=True),
+            "D",
+            color="C3",
+            label="published" + ", with other settings" * any(row.departures for row in rows),
+        )
         axis.legend(loc="lower right", frameon=True)
     axis.set(xlim=(0, 100) if metric == "accuracy" else None, ylim=(len(rows), -1), xlabel=unit)
 
@@ -92,7 +97,7 @@ def _curves(axis: Any, rows: list[Row]) -> None:
             axis.plot(
                 steps, [np.mean(by_step[step]) for step in steps], color=f"C{index}", markersize=3, **style
             )
-    axis.set(xlabel="outer step", ylabel=f"{unit}: validation; training, pale")
+    axis.set(xlabel="outer step", ylabel=f"validation {unit}; training is pale")
     _finish(axis, metric)
 
 
@@ -148,6 +153,7 @@ def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
     from sklearn.manifold import TSNE  # Slow to import, and only this needs it.
 
     with panels(path, len(runs), 4, (4, 4)) as axes:
+        axes[0].figure.suptitle("One task's adapted queries")
         for axis, (row, arrays) in zip(axes, runs, strict=True):
             features = arrays["features"]
             points = TSNE(perplexity=min(30, len(features) / 4), init="random", random_state=0).fit_transform(
@@ -156,7 +162,7 @@ def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
             axis.scatter(
                 *points.T, c=arrays["labels"], cmap="tab10" if row.cell.ways <= 10 else "tab20", s=12
             )
-            axis.set(title=f"{_label(row)}: one task's adapted queries\n{_title(row)}", xticks=[], yticks=[])
+            axis.set(title=f"{_label(row)}\n{_title(row)}", xticks=[], yticks=[])
 
 
 def _gains(path: Path, row: Row, arrays: Any) -> None:
@@ -205,7 +211,7 @@ def draw_figures(rows: Sequence[Row], output: Path) -> None:
         _by_task(output / "noise.png", [row for row in rows if _title(row) in noisy], _noise)
     # Curves and inspections belong to a training, not to each evaluation of it.
     own: dict[Path, Row] = {}
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row.results[0].settings != row.results[0].trained):
         own.setdefault(row.results[0].folder, row)
     _by_task(output / "training.png", list(own.values()), _curves)
     watched = [

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapid_jax import run_folder
-from lapid_jax.config import flatten
+from lapid_jax.config import flatten, override, preset_changes
+from lapid_jax.configs.presets import PRESETS
 from lapid_jax.configs.tables import PUBLISHED, Cell
 from lapid_jax.errors import UserError
 from lapid_jax.report.summary import protocol_label, shape_label
@@ -43,6 +44,8 @@ METHOD_NAMES = {
     "l2tt": "L2TT (quoted)",
 }
 _TRAINED = "trained with "
+_SCALE = ("train.steps", "model.filters", "model.activation", "model.init_from", "train.muon")
+_SCORING = ("eval.episodes", "eval.views")
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +88,19 @@ class Row(NamedTuple):
         """The LA-PID paper's figure for this cell, as a fraction."""
         figure = PUBLISHED.get(self.cell) if self.first["protocol"]["split"] == "test" else None
         return None if figure is None else figure / 100
+
+    @property
+    def departures(self) -> list[str]:
+        """Where there is a published figure, the settings in which this row differs from the paper's."""
+        if not self.published:
+            return []
+        paper = flatten(override({}, preset_changes(["paper", *{self.cell.method} & set(PRESETS)])))
+        ours = self.results[0].trained | {key: self.results[0].settings[key] for key in _SCORING}
+        return [
+            f"{key}={ours[key]}"
+            for key in dict.fromkeys([*_SCALE, *_SCORING, *PRESETS["paper"]])
+            if ours[key] != paper[key]
+        ]
 
     def values(self, key: str) -> np.ndarray:
         """That entry of each seed's results, with NaN for a score that diverged."""

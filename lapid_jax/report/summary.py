@@ -25,6 +25,7 @@ def protocol_label(protocol: Mapping[str, Any]) -> str:
         "released (classes drawn with replacement)": protocol["name"] == "released",
         "standard": protocol["name"] == "standard",
         f"ensemble of {protocol['models']}": protocol["models"] > 1,
+        "one model": protocol["models"] == 1 and protocol["name"] == "released",
         f"{protocol.get('views')} views of each image": protocol.get("views", 1) > 1,
         "transductive": protocol.get("transductive"),
         "validation classes" if "ways" in protocol else "validation tasks": protocol["split"] == "val",

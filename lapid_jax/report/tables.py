@@ -31,6 +31,9 @@ def _line(row: Row) -> dict[str, str]:
         "Score": format_score(metric, scores.mean()),
         "±95%": format_score(metric, row.values("ci95").mean()),
         "Published": format_score(metric, row.published) if row.published else "",
+        "Unlike the paper": some(row.departures, 4),
+        "Trained steps": str(row.first["trained_steps"]),
+        "Episodes": str(row.first["episodes"]),
         "Seeds": str(len(scores)),
         "SD over seeds": format_score(metric, scores.std(ddof=1)) if len(scores) > 1 else "",
         "Protocol": protocol_label(row.first["protocol"]),
@@ -69,20 +72,16 @@ def as_markdown(lines: Lines) -> str:
 
 
 def as_latex(lines: Lines) -> str:
-    """A `tabular` that needs no package."""
-    header, *body = (" & ".join(map(text.latex, line)) + r" \\" for line in _cells(lines))
-    columns = "l" * len(_cells(lines)[0])
-    parts = [
-        f"% {NOTE}",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\hline",
-        header,
-        r"\hline",
-        *body,
-        r"\hline",
-        r"\end{tabular}",
-    ]
-    return "\n".join(parts) + "\n"
+    """A `tabular` that needs no package. To fit a page, what all rows share goes in a note below it."""
+    measured = [line for line in lines if line["Score"]]
+    kept = ("Method", "Score", "±95%", "Published")
+    shared = [name for name in lines[0] if name not in kept and len({line[name] for line in measured}) == 1]
+    cells = _cells([{name: line[name] for name in line if name not in (*shared, "Runs")} for line in lines])
+    header, *body = (" & ".join(map(text.latex, line)) + r" \\" for line in cells)
+    facts = [f"{name}: {measured[0][name]}. " for name in shared if measured[0][name] and name != "Runs"]
+    note = text.latex("".join(facts) + NOTE)
+    parts = [rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\hline", header, r"\hline", *body, r"\hline"]
+    return "\n".join([*parts, r"\end{tabular}", "", rf"{{\footnotesize {note}\par}}", ""])
 
 
 def as_csv(lines: Lines) -> str:

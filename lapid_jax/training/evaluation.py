@@ -68,6 +68,10 @@ def _best_rate(config: ConfigDict, trained: Trained, models: list[Weights]) -> f
 def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, Any]:
     """The content of `results.json`, for weights shaped like `like`."""
     models = trained.models(like)[: ensemble_size(config)]
+    if len(models) < ensemble_size(config):
+        log.warning(
+            "%d checkpoints should vote, but the run kept only %d", ensemble_size(config), len(models)
+        )
     if config.eval.rates:
         config = override(config, {"rule.learning_rate": _best_rate(config, trained, models)})
     problem = make_problem(config, trained.record, (config.eval.split,))

@@ -119,6 +119,8 @@ def train(config: ConfigDict, workdir: str | Path) -> dict[str, Any]:
                 checkpoints.set_aside_after(folder / run_folder.CHECKPOINTS, resumed)
                 journal.rewind(folder, resumed)
         if not done:
+            if runtime.is_leader():
+                log.info("training in %s; the first step waits for the compiler", folder)
             _run(config, folder, problem, outer, progress)
         results = score_run(config, Trained(config, *progress.checkpoint()), progress.best[0])
         if runtime.is_leader():

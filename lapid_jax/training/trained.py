@@ -1,6 +1,7 @@
 """Trained weights with their config, from a run folder or from an exported file."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from lapid_jax.problems import Weights
 from lapid_jax.training import checkpoints
 
 _METADATA_KEY = "lapid_jax"
+
+log = logging.getLogger(__name__)
 
 
 class Trained(NamedTuple):
@@ -78,6 +81,8 @@ def export(run: str | Path, output: str | Path) -> None:
     }
     arrays = {name: array for name, array in trained.arrays.items() if name.startswith("best/0/")}
     write_whole(Path(output), safetensors.numpy.save(arrays, {_METADATA_KEY: json.dumps(header)}))
+    chosen, reached = trained.record["best"][0]["step"], trained.record["step"]
+    log.info("wrote the model of step %d, from a run at step %d of %d", chosen, reached, config.train.steps)
 
 
 def shapes_of(init: Any) -> Weights:
