@@ -34,7 +34,8 @@ def score(row):
 
 
 def episodes(row):
-    return f"{row.first['episodes']} {row.first['protocol']['split']}"
+    views = row.first["protocol"].get("views", 1)
+    return f"{row.first['episodes']} {row.first['protocol']['split']}" + f", {views} views" * (views > 1)
 
 
 def link(row, text):
@@ -81,7 +82,7 @@ def pivoted(rows, keys):
 
 
 def conditions(row):
-    protocol = protocol_label(row.first["protocol"] | {"split": "test"})
+    protocol = protocol_label(row.first["protocol"] | {"split": "test", "views": 1})
     return f"Protocol: {protocol}; {len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
 
 

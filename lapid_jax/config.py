@@ -26,7 +26,6 @@ _CHOICES = {
     "data.placement": ("auto", "device", "stream"),
     "model.norm": ("support", "batch", "frozen"),
     "model.activation": ("leaky_relu", "gelu"),
-    "model.features": ("flat", "mean", "moments"),
     "model.convolution": ("auto", "matmul", "lax"),
     "rule.remat": ("auto", "always", "never"),
     "eval.split": ("val", "test"),
@@ -49,7 +48,6 @@ _RANGES: dict[str, tuple[float, float]] = {
     "eval.models": (0, 100),
     "eval.views": (1, 9),
     "data.warp": (0, 1),
-    "data.jitter": (0, 1),
     "train.ways": (0, 1000),
     "train.meta_batch": (1, 100_000),
 } | dict.fromkeys(

@@ -7,6 +7,7 @@ import pytest
 from helpers import tiny
 
 from lapid_jax.configs.presets import PRESETS
+from lapid_jax.errors import UserError
 from lapid_jax.problems import PROBLEMS
 from lapid_jax.problems.classifier import Classifier
 
@@ -41,6 +42,22 @@ def test_meta_gradient_is_exact_and_reaches_every_array(presets, float64):
         assert float(optax.tree.vdot(gradient, direction)) == pytest.approx(
             float(ahead - behind) / 2e-7, rel=1e-5, abs=1e-8
         )
+
+
+def test_the_multi_step_loss_is_every_steps_at_first_and_then_the_last_alone():
+    problem, weights, task = problem_and_task(presets=["maml++"])
+    logits = jax.jit(lambda: problem.outputs(weights, task, True))()
+    losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, 3)).mean(1)
+    loss = jax.jit(lambda progress: problem.loss(weights, task, progress)[0])
+    np.testing.assert_allclose([loss(0.0), loss(0.5)], [losses[1:].mean(), losses[-1]], rtol=1e-5)
+
+
+def test_training_on_more_ways_leaves_the_scored_episodes_alone():
+    problem = PROBLEMS["classification"](tiny({"train.ways": 7}))
+    drawn = {name: jax.eval_shape(tasks.draw, jax.random.key(0)) for name, tasks in problem.tasks.items()}
+    assert {name: task.support.size for name, task in drawn.items()} == {"train": 7, "val": 3, "test": 3}
+    with pytest.raises(UserError, match="learned head"):
+        PROBLEMS["classification"](tiny({"train.ways": 7}, ["maml"]))
 
 
 def test_meta_gradient_is_finite_on_blank_images():

@@ -2,7 +2,7 @@
 
 lapid train --config cifar_fs --config.data.path=PATH
 
-Gives 78.1 ± 0.7, and 59.3 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
+Gives 80.2 ± 0.7, and 62.8 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
 """
 
 from ml_collections import ConfigDict

@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
                 "rotations": False,  # Quarter turns of training classes count as new classes.
                 "augment": False,  # Mirror and shift training images.
                 "warp": 0.0,  # The strength, up to 1, of random zooms, turns, shears and shifts in training.
-                "jitter": 0.0,  # The same for brightness, contrast and saturation.
                 "placement": "auto",  # Or "device", or "stream" from the memory map.
             },
             "episode": {"ways": 5, "shots": 1, "queries": 15},
@@ -32,7 +31,6 @@ def get_config() -> ConfigDict:
                 "name": "conv4",
                 "filters": 0,  # Of the first block. 0 is the backbone's usual number.
                 "activation": "leaky_relu",  # Of Conv-4. Or "gelu".
-                "features": "flat",  # Of Conv-4's last map. Or "mean" or "moments".
                 "hidden": (40, 40),  # Widths of the perceptron, in regression and reinforcement learning.
                 "head": "cosine",  # Or "prototype", "zero" or "learned".
                 "norm": "support",  # Or "batch" or "frozen".

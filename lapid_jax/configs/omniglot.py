@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 def get_config() -> ConfigDict:
     return ConfigDict(
         {
+            "preset": "recipe_omniglot",
             "data": {
                 "name": "omniglot",
                 "image_size": 28,

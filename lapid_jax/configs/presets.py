@@ -23,19 +23,29 @@ _MODGRAD = {
     "train.log_spectra": True,
 }
 _WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
+# Chosen on CIFAR-FS's validation classes, for Conv-4.
+_RECIPE = {
+    "model.filters": 64,
+    "model.activation": "gelu",
+    "model.head": "cosine",
+    "model.adapt": ("backbone/block4/*", "head/*"),
+    "rule.learning_rate": 0.3,
+    "data.augment": True,
+    "train.muon": 14.0,
+    "train.validate_every": 1500,
+    "eval.val_episodes": 300,
+    "eval.views": 6,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # Chosen on CIFAR-FS's validation classes, for Conv-4.
-    "recipe": {
-        "model.filters": 64,
-        "model.activation": "gelu",
-        "model.adapt": ("backbone/block4/*", "head/*"),
-        "rule.learning_rate": 0.3,
-        "data.augment": True,
-        "train.muon": 14.0,
-        "train.validate_every": 1500,
-        "eval.val_episodes": 300,
-    },
+    "recipe": _RECIPE,
+    # FC100's validation score stops rising early.
+    "recipe_fc100": _RECIPE | {"train.steps": 6000, "train.validate_every": 1000},
+    # A mirrored character is another character.
+    "recipe_omniglot": _RECIPE
+    | {"data.augment": False, "data.warp": 0.5, "model.adapt": ("head/*",), "episode.queries": 4}
+    | {"train.ways": 20, "train.meta_batch": 1, "train.steps": 20000, "train.validate_every": 4000}
+    | {"eval.views": 5, "eval.val_episodes": 1000, "eval.episodes": 2000},
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
     "paper": {
         "episode.queries": 15,

@@ -49,13 +49,3 @@ def warp(key: jax.Array, images: jax.Array, strength: float) -> jax.Array:
     place = linear[:, 0] * grid[:, None] + linear[:, 1] * grid + 0.2 * size * draws[:, 2] - grid[0]
     sample = jax.vmap(lambda plane, at: map_coordinates(plane, list(at), 1, "nearest"), (2, None), 2)
     return jax.vmap(sample, (0, 1))(images.astype(float), place)
-
-
-def jitter(key: jax.Array, images: jax.Array, strength: float) -> jax.Array:
-    """Scales each image's brightness, contrast and saturation by factors within `1 ± strength`."""
-    brightness, contrast, saturation = 1 + strength * jax.random.uniform(
-        key, (3, len(images), 1, 1, 1), minval=-1
-    )
-    grey = images.mean(3, keepdims=True)
-    level = grey.mean((1, 2), keepdims=True)
-    return jnp.clip(brightness * (level + contrast * (grey - level + saturation * (images - grey))), 0, 255)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from lapid_jax.models.convolution import patches
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
@@ -67,7 +66,6 @@ class Conv4(_Staged):
 
     filters: int = 48
     activation: str = "leaky_relu"
-    features: str = "flat"
     smallest_image = 16
     bytes_per_pixel = 600
     remat_above = 2**19
@@ -78,17 +76,11 @@ class Conv4(_Staged):
 
     @nn.nowrap
     def stage(self, name: str, x: Any) -> jax.Array:
-        pool = self.features != "moments" or name != "block4"
-        layer = ConvNorm(self.filters, convolution=self.convolution, pool=pool, name=name)
+        layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)
         return getattr(nn, self.activation)(layer(x))
 
     @nn.nowrap
     def summary(self, x: jax.Array) -> jax.Array:
-        if self.features == "mean":
-            return x.mean((0, 1))
-        if self.features == "moments":
-            products = jnp.einsum("hwnc,hwnd->ncd", x, x).reshape(x.shape[2], -1) / (x.shape[0] * x.shape[1])
-            return products * (products * products + 1e-4) ** -0.25
         return x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
 
 

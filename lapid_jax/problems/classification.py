@@ -48,8 +48,6 @@ def _varied(config: ConfigDict, task: Episode) -> Episode:
             images = augmentation.mirror_and_shift(key, images)
         if config.data.warp:
             images = augmentation.warp(jax.random.fold_in(key, 2), images, config.data.warp)
-        if config.data.jitter:
-            images = augmentation.jitter(jax.random.fold_in(key, 3), images, config.data.jitter)
         halves.append(images)
     return task._replace(support=halves[0], query=halves[1])
 
@@ -108,7 +106,9 @@ def classification(
         return views.merge(classifier.query_logits(weights, viewed, ways, every_step))
 
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
-        logits = classifier.query_logits(weights, _varied(config, task), train_ways, fade > 0)
+        logits = classifier.query_logits(
+            weights, _varied(config, task), train_ways, fade > 0 and jnp.less(progress, fade)
+        )
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways)).mean(1)
         return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
 

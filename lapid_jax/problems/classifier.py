@@ -59,9 +59,7 @@ class Classifier:
         usual = defaults.get_config().model
         # A setting left alone leaves the backbone its own default.
         chosen = {
-            key: model[key]
-            for key in ("filters", "activation", "features", "convolution")
-            if model[key] != usual[key]
+            key: model[key] for key in ("filters", "activation", "convolution") if model[key] != usual[key]
         }
         backbone = call_with(choose("model", model.name, BACKBONES), chosen, config.extra)
         if not isinstance(backbone, Backbone):
@@ -230,21 +228,25 @@ class Classifier:
 
         return encode
 
-    def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool) -> jax.Array:
-        """An episode's logits after each inner step from 0, or after just the last, on a leading axis."""
+    def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool | jax.Array) -> jax.Array:
+        """An episode's logits after each inner step from 0, or after just the last, on a leading axis.
+
+        If `every_step` is an array, it decides as the program runs whether the earlier rows are computed or zero.
+        """
         trunk = self._trunk(weights, task.support, self._stored(weights))
         encode = self._query_encoder(weights, task.query, trunk[1], ways)
 
         def predict(fitted: Fitted) -> jax.Array:
             return self.logits(weights, fitted.params, encode(fitted))
 
-        fitted, earlier = self._fit(
-            weights,
-            trunk,
-            task.support_labels,
-            ways,
-            lambda fitted, step: predict(fitted) if every_step else None,
-            task.noise,
-        )
+        def probe(fitted: Fitted, step: InnerStep) -> jax.Array | None:
+            if isinstance(every_step, bool):
+                return predict(fitted) if every_step else None
+            # Without the checkpoint, the idle branch would have to fill all of the other's activations with zeros.
+            active = jax.checkpoint(predict, prevent_cse=False)
+            blank = jnp.zeros((len(task.query), ways))
+            return jax.lax.cond(every_step, active, lambda _: blank, fitted)
+
+        fitted, earlier = self._fit(weights, trunk, task.support_labels, ways, probe, task.noise)
         last = predict(fitted)[None]
-        return jnp.concatenate([earlier, last]) if every_step else last
+        return last if earlier is None else jnp.concatenate([earlier, last])

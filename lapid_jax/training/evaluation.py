@@ -27,7 +27,6 @@ _SETTLED = (
     "model.name",
     "model.filters",
     "model.activation",
-    "model.features",
     "model.hidden",
     "model.init_from",
     "rule.inputs",
