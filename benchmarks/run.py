@@ -40,6 +40,7 @@ def timed_steps(case, flop, machine, seconds):
     """About that many seconds' worth, and enough to spread the cost of a call."""
     if not flop:
         return 1000 if case.config == "sinusoid" else 8
+    # A guess: on a GPU, launching kernels holds a step far below the matrix rate.
     rate = machine["rate"] / flop / (20 if machine["gpu"] else 1)
     return round(max(1, min(200, seconds * rate), min(4, 16 * rate)))
 

@@ -67,7 +67,7 @@ def backbones(scratch):
         size = 28 if name == "dinov2_small" else 32
         model = Classifier.from_config(load_config(changes={"model.name": name, "data.image_size": size}))
         weights = jax.eval_shape(lambda key: model.init(key, 5)["backbone"], jax.random.key(0))
-        images = jnp.zeros((25 * scale, size, size, 3))
+        images = jnp.zeros((25 * scale, size, size, model.shape.channels))
         return compiled_seconds(lambda w, x: model.encode(w, model.prepare(25500 * x)), weights, images)
 
     return {name: lambda scale, name=name: of_backbone(name, scale) for name in BACKBONES}

@@ -2,7 +2,7 @@
 
 lapid train --config omniglot --config.data.path=PATH
 
-Gives 97.3 ± 0.4, after 9 minutes on 2 CPU cores.
+Gives 98.7 ± 0.2, and 99.7 ± 0.1 with 5 shots, after 13 minutes on 1 CPU core.
 """
 
 from ml_collections import ConfigDict
