@@ -76,6 +76,8 @@ def classification(
     if released and config.model.norm != "batch":
         raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
     train_ways = config.train.ways or ways
+    if train_ways < 2:
+        raise UserError("train.ways must be at least 2, or 0 for episode.ways")
     if train_ways != ways and config.model.head == "learned":
         raise UserError(
             "a learned head has a fixed number of classes, so train.ways cannot differ from episode.ways"
