@@ -13,7 +13,7 @@ from flax import traverse_util
 from flax.errors import InvalidRngError
 from ml_collections import ConfigDict
 
-from lapid_jax.config import call_with
+from lapid_jax.config import call_with, is_built_in
 from lapid_jax.configs import defaults
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError, choose, some
@@ -90,10 +90,11 @@ class Classifier:
             raise UserError(
                 f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
             )
-        try:
-            jax.eval_shape(self.encode, variables["params"], blank)
-        except InvalidRngError as error:
-            raise UserError("a backbone gets no random numbers, so it cannot use dropout") from error
+        if not is_built_in(type(self.backbone)):  # Ours have no dropout, and the deep ones are slow to trace.
+            try:
+                jax.eval_shape(self.encode, variables["params"], blank)
+            except InvalidRngError as error:
+                raise UserError("a backbone gets no random numbers, so it cannot use dropout") from error
         # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
         one_class = {"kernel": features.T, "bias": features[:, 0]}
         adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))

@@ -73,12 +73,13 @@ def as_markdown(lines: Lines) -> str:
 
 def as_latex(lines: Lines) -> str:
     """A `tabular` that needs no package. To fit a page, what all rows share goes in a note below it."""
+    lines = [{name: line[name] for name in line if name != "Runs"} for line in lines]
     measured = [line for line in lines if line["Score"]]
     kept = ("Method", "Score", "±95%", "Published")
     shared = [name for name in lines[0] if name not in kept and len({line[name] for line in measured}) == 1]
-    cells = _cells([{name: line[name] for name in line if name not in (*shared, "Runs")} for line in lines])
+    cells = _cells([{name: line[name] for name in line if name not in shared} for line in lines])
     header, *body = (" & ".join(map(text.latex, line)) + r" \\" for line in cells)
-    facts = [f"{name}: {measured[0][name]}. " for name in shared if measured[0][name] and name != "Runs"]
+    facts = [f"{name}: {measured[0][name]}. " for name in shared if measured[0][name]]
     note = text.latex("".join(facts) + NOTE)
     parts = [rf"\begin{{tabular}}{{{'l' * len(cells[0])}}}", r"\hline", header, r"\hline", *body, r"\hline"]
     return "\n".join([*parts, r"\end{tabular}", "", rf"{{\footnotesize {note}\par}}", ""])

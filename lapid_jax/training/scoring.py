@@ -27,9 +27,8 @@ class Scorer:
 
     def __init__(self, problem: Problem, config: ConfigDict, split: str, every_step: bool) -> None:
         tasks = problem.tasks[split]
-        # With no meta-graph to hold, an accelerator has room for more tasks than in training.
-        room = config.train.meta_batch * (1 if jax.default_backend() == "cpu" else 4)
-        room = max(room // config.eval.views, 1)
+        # As many images at once as training holds with a meta-graph, which evaluation does not need.
+        room = max(config.train.meta_batch // config.eval.views, 1)
         at_once = config.train.task_slice or tasks_at_once(tasks, room)
         self._per_step = jax.device_count() * at_once
         self._feed = feed = Feed(
