@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import tempfile
 
@@ -5,6 +6,9 @@ import pytest
 
 # The tests spend their time compiling, not running. Set before JAX starts, and inherited by subprocesses.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# This halves the compiling, but later versions refuse the flag.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"

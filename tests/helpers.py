@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from lapid_jax.config import load_config, preset_changes
 from lapid_jax.training import checkpoints
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # Class means give even a barely trained network a score well above chance.
 HEAD = {"model.head": "cosine"}
 TINY = {
@@ -45,6 +47,10 @@ def run(command, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 def final_arrays(folder):

@@ -4,23 +4,11 @@ import inspect
 import operator
 import re
 import runpy
-import shlex
 
 import pytest
-from helpers import ROOT, write_classes
+from helpers import PAGES, ROOT, python_blocks, write_classes
 
-from lapid_jax import cli
-from lapid_jax.config import load_config
-from lapid_jax.problems.adaptation import make_rule
-
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    )
-}
+BLOCKS = {f"{page.name}-{number}": code for page in PAGES for number, code in enumerate(python_blocks(page))}
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -39,24 +27,6 @@ def test_examples_run_and_their_assertions_hold(block, tmp_path, monkeypatch, re
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"lapid_jax.{module}"))
     assert attempted and not failed
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_their_configs_build(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "experiments").symlink_to(ROOT / "experiments")
-    (tmp_path / "mine.py").write_text(BLOCKS["extending.md-0"])
-    monkeypatch.setattr("lapid_jax.training.train", lambda config, workdir: make_rule(config))
-    monkeypatch.setattr(cli, "_print_results", lambda results: None)
-    text = re.sub(r"launch/(table\w+|modgrad)\.sh", r"lapid reproduce \1", page.read_text("utf-8"))
-    for line in re.findall(r"^    lapid ([^[\n]*)$", text.replace("\\\n", ""), re.MULTILINE):
-        arguments = shlex.split(line, comments=True)
-        if arguments[0] in ("train", "reproduce"):
-            assert cli.main(arguments + ["--dry-run"] * (arguments[0] == "reproduce")) == 0, line
-        else:
-            rest, changes = cli._split_keys(arguments)
-            _, unknown = cli._parser().parse_known_args(rest)
-            assert not any(word.startswith("-") for word in unknown) and load_config(changes=changes), line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

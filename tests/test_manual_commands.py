@@ -1,0 +1,116 @@
+"""Runs the manual's shell commands as written, in each page's order, on tiny settings and stand-in data."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pillow_heif
+import pytest
+from helpers import PAGES, PATH, ROOT, picture, python_blocks, run, write_classes
+
+from lapid_jax import cli, run_folder
+from lapid_jax.data.classes import benchmarks
+
+SHORT = {"train.steps": 2, "train.meta_batch": 1, "rule.steps": 1, "eval.episodes": 2, "eval.val_episodes": 1}
+SMALL = {"data.image_size": 16, "episode.shots": 1, "episode.queries": 1, "model.adapt": "head/*"}
+QUICK_BENCHMARK = ["--cases=sinusoid-sgd", "--variants=func", "--seconds=0.01", "--set=train.meta_batch=1"]
+PRINTED = {
+    "train": r"[\d.]+ ± [\d.]+",
+    "evaluate": r"[\d.]+ ± [\d.]+",
+    "prepare": "test: 20 classes",
+    "report": r"\| Task ",
+    "predict": r"cat +[\d.]+ +unsorted/cat/|wrote 6 predictions",
+}
+
+
+def commands(page):
+    """Its indented lines, less usage lines and the installation, which is `.ci/run`'s part."""
+    text = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL).replace("\\\n", "")
+    lines = [
+        line.rpartition("&& ")[2].removeprefix(".venv/bin/") for line in re.findall(r"\n    (\S.*)", text)
+    ]
+    return [line for line in lines if re.match(r"(lapid|launch/\S+|python) [^[]*$", line)]
+
+
+def classes_of(*names):
+    return sorted({label for name in names for labels in benchmarks()[name].values() for label in labels})
+
+
+def provide(word, finished_run):
+    """Writes the file or folder that a word of a command takes for granted."""
+    path = Path(word.rpartition("=")[2])
+    if path.exists():
+        return
+    match str(path):
+        case "PATH":
+            write_classes(path, classes_of("cifar_fs", "mini_imagenet"), count=2)
+        case "CUB_200_2011.tgz":
+            write_classes(Path("birds/CUB_200_2011/images"), classes_of("cub"))
+            Path(shutil.make_archive("birds", "gztar", "birds")).rename(path)
+        case "photos" | "many_classes":
+            write_classes(path, [f"class{index}" for index in range(15)], count=6)
+        case "labelled" | "unsorted":
+            write_classes(path, ["cat", "dog"])
+        case "labelled.zip":
+            shutil.make_archive("labelled", "zip", write_classes(Path("packed"), ["cat", "dog"]))
+        case "one_more.heic":
+            pillow_heif.from_pillow(picture(0, 64)).save(path)
+        case "mine.py":
+            path.write_text(python_blocks(ROOT / "docs/extending.md")[0])
+        case "runs/mini" | "runs/a" | "runs/b":
+            shutil.copytree(finished_run, path)
+
+
+def shortened(words):
+    """The command with the settings that make it take seconds."""
+    line = " ".join(words)
+    if words[0] != "train":
+        return words
+    images = not re.search("sinusoid|navigation", line)
+    # Pretrained weights fix the number of filters.
+    changes = SHORT | (SMALL | ({} if "timm/" in line else {"model.filters": 4}) if images else {})
+    if "pretrain" in line:
+        del changes["rule.steps"]
+    return [*words, *(f"--config.{key}={value}" for key, value in changes.items())]
+
+
+def run_launcher(script, arguments):
+    """Lists the table, and runs its first job."""
+    listed = run([ROOT / script, *arguments, "--quick", "--dry-run"], PATH=PATH).stdout
+    folder = Path(re.search(r"--workdir=(\S+)", listed)[1])
+    if "--dry-run" not in arguments:
+        report = run([ROOT / script, *arguments, "--quick", f"--only={folder.name}"], PATH=PATH).stdout
+        assert folder.name in report.replace("\\", "") and (folder / run_folder.RESULTS).exists()
+
+
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAPID_CACHE", str(tmp_path / "cache"))  # `lapid prepare` must not affect other tests.
+    # test_formats.py tests the download itself.
+    monkeypatch.setattr("lapid_jax.data.sources.download", lambda urls: Path("PATH"))
+    Path("experiments").symlink_to(ROOT / "experiments")
+    if page.name in ("configs.md", "data.md"):
+        provide("PATH", finished_run)
+    if page.name == "configs.md":
+        assert cli.main(["prepare", "cifar_fs"]) == 0
+    for line in commands(page):
+        program, *words = shlex.split(line, comments=True)
+        if re.search("timm/|predict --support", line) and not os.environ.get("LAPID_TEST_DOWNLOADS"):
+            continue
+        for word in words:
+            provide(word, finished_run)
+        if program == "lapid":
+            assert cli.main(shortened(words)) == 0, line
+            assert re.search(PRINTED[words[0]], "".join(capsys.readouterr())), line
+        elif words == ["benchmarks/run.py"]:
+            pytest.importorskip("torch")
+            assert "×) func" in run([sys.executable, ROOT / words[0], *QUICK_BENCHMARK]).stdout
+        elif program == "python":
+            runpy.run_path(*words, run_name="__main__")
+        else:
+            run_launcher(program, words)
