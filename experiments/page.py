@@ -1,7 +1,7 @@
 """Rewrites the tables of `docs/results.md` from `experiments/results`, and with `--figures` its figures.
 
 A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
-it has a column for each value of those config keys.
+it has a column for each value of those config keys. A study with several seeds has a column for each seed.
 """
 
 import collections
@@ -42,6 +42,11 @@ def link(row, text):
     return f"[{text}](../experiments/results/{row.results[0].folder.relative_to(RESULTS)}/config.json)"
 
 
+def training_time(row):
+    seconds = row.values("train_seconds").mean()
+    return f"{seconds // 60:.0f}:{int(seconds % 60):02d}"
+
+
 def method(row, apart_from=()):
     """Its name, and the settings that the study's other runs of the method do not share."""
     notes = ", ".join(
@@ -52,7 +57,7 @@ def method(row, apart_from=()):
 
 def listed(rows):
     def line(row):
-        metric, seconds = row.first["metric"], row.values("train_seconds").mean()
+        metric = row.first["metric"]
         steps = row.values("per_step").mean(0) * (100 if metric == "accuracy" else 1)
         return [
             link(row, row.results[0].folder.name),
@@ -61,7 +66,7 @@ def listed(rows):
             episodes(row),
             score(row),
             ", ".join(f"{value:.3g}" if metric == "mse" else f"{value:.1f}" for value in steps),
-            f"{seconds // 60:.0f}:{int(seconds % 60):02d}",
+            training_time(row),
         ]
 
     return markdown(
@@ -81,6 +86,24 @@ def pivoted(rows, keys):
     return markdown(header, ([name, *(line.get(c, "–") for c in columns)] for name, line in cells.items()))
 
 
+def by_seed(rows):
+    """Accuracies, best first."""
+    seeds = sorted({result.settings["seed"] for row in rows for result in row.results})
+
+    def line(row):
+        scores = 100 * row.values("accuracy")
+        each = {
+            result.settings["seed"]: link(row._replace(results=[result]), f"{value:.1f}")
+            for result, value in zip(row.results, scores, strict=True)
+        }
+        spread = f"{scores.std(ddof=1):.1f}" if len(scores) > 1 else "–"
+        return [method(row), score(row), spread, *(each.get(seed, "–") for seed in seeds), training_time(row)]
+
+    header = [f"Mean ({episodes(rows[0])} episodes)", "SD over seeds", *(f"Seed {seed}" for seed in seeds)]
+    ranked = sorted(rows, key=lambda row: -row.values("accuracy").mean())
+    return markdown(["Method", *header, "Training, min:s"], map(line, ranked))
+
+
 def conditions(row):
     protocol = protocol_label(row.first["protocol"] | {"split": "test", "views": 1})
     return f"Protocol: {protocol}; {len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
@@ -90,7 +113,8 @@ def table(match):
     rows = sorted(
         collect([RESULTS / match["study"]]), key=lambda row: (row.results[0].folder, row.task, episodes(row))
     )
-    body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
+    layout = by_seed if any(len(row.results) > 1 for row in rows) else listed
+    body = pivoted(rows, match["keys"].split()) if match["keys"] else layout(rows)
     shared = collections.defaultdict(dict)
     for row in rows:
         shared[conditions(row)][row.results[0].folder.name] = None

@@ -55,6 +55,15 @@ def test_seeds_are_pooled_and_nothing_else_is(finished_run, tmp_path):
         assert np.asarray(Image.open(tmp_path / f"report/{figure}.png").convert("L")).std() > 10
 
 
+def test_a_run_tuned_on_validation_pools_with_its_other_seeds(finished_run, tmp_path):
+    variant(finished_run, tmp_path / "tuned", {"eval.split": "val"}, 0.4)
+    (tmp_path / "tuned" / run_folder.EVALUATIONS).mkdir()
+    shutil.copy(finished_run / "results.json", tmp_path / "tuned" / run_folder.EVALUATIONS / "test.json")
+    variant(finished_run, tmp_path / "again", {"seed": 1}, 0.6)
+    pools = {row.results[0].settings["eval.split"]: len(row.results) for row in rows.collect([tmp_path])}
+    assert pools == {"val": 1, "test": 2}
+
+
 def test_report_replaces_only_its_own_files(finished_run, tmp_path):
     (tmp_path / "table.tex").write_text("mine")
     with pytest.raises(UserError, match="not from `lapid report`"):

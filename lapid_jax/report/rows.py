@@ -46,6 +46,7 @@ METHOD_NAMES = {
 _TRAINED = "trained with "
 _SCALE = ("train.steps", "model.filters", "model.activation", "model.init_from", "train.muon")
 _SCORING = ("eval.episodes", "eval.views")
+_AFTER_TRAINING = (*_SCORING, "eval.split")
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +194,11 @@ def _identity(result: Result) -> dict[str, Any]:
     shared = {key: value for key, value in result.settings.items() if key not in free}
     # A launcher starts each seed from that seed's pre-training.
     shared["model.init_from"] = re.sub(r"seed\d+$", "seedN", shared["model.init_from"])
-    shared |= {f"{_TRAINED}{key}": result.trained.get(key) for key in shared if key != "model.init_from"}
+    shared |= {
+        f"{_TRAINED}{key}": result.trained.get(key)
+        for key in shared
+        if key not in ("model.init_from", *_AFTER_TRAINING)
+    }
     return shared | {"data digest": result.content["protocol"]["digest"][:6]}
 
 
