@@ -87,7 +87,7 @@ def run_launcher(script, arguments):
         assert folder.name in report.replace("\\", "") and (folder / run_folder.RESULTS).exists()
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LAPID_CACHE", str(tmp_path / "cache"))  # `lapid prepare` must not affect other tests.
