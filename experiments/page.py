@@ -1,7 +1,7 @@
 """Rewrites the tables of `docs/results.md` from `experiments/results`, and with `--figures` its figures.
 
 A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
-it has a column for each value of those config keys. A study with several seeds has a column for each seed.
+it has a column for each value of those config keys. `by seed` gives test scores, with their mean and spread.
 """
 
 import collections
@@ -113,8 +113,11 @@ def table(match):
     rows = sorted(
         collect([RESULTS / match["study"]]), key=lambda row: (row.results[0].folder, row.task, episodes(row))
     )
-    layout = by_seed if any(len(row.results) > 1 for row in rows) else listed
-    body = pivoted(rows, match["keys"].split()) if match["keys"] else layout(rows)
+    if match["keys"] == "seed":
+        rows = [row for row in rows if row.first["protocol"]["split"] == "test"]
+        body = by_seed(rows)
+    else:
+        body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
     shared = collections.defaultdict(dict)
     for row in rows:
         shared[conditions(row)][row.results[0].folder.name] = None
