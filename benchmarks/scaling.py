@@ -3,9 +3,12 @@
 python benchmarks/scaling.py [rules] [backbones] [data] [commands]
 """
 
+import io
+import json
 import os
 import pickle
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
+from tensorflow_datasets.proto import tf_example_pb2
 
 import lapid_jax
 from lapid_jax import run_folder
@@ -114,8 +118,31 @@ def data(scratch):
         file.write_bytes(pickle.dumps({"image_data": np.concatenate(pixels(count)), "class_dict": rows}))
         return file
 
+    def tfrecord(count):
+        (folder := scratch / f"tfrecord{count}").mkdir()
+        splits = [{"name": "train", "shardLengths": [count]}]
+        (folder / "dataset_info.json").write_text(json.dumps({"splits": splits}))
+        with (folder / "set-train.tfrecord-00000-of-00001").open("wb") as shard:
+            for index, image in enumerate(np.concatenate(pixels(count))):
+                Image.fromarray(image).save(encoded := io.BytesIO(), "JPEG")
+                example = tf_example_pb2.Example()
+                example.features.feature["image"].bytes_list.value.append(encoded.getvalue())
+                example.features.feature["label"].int64_list.value.append(index % CLASSES)
+                shard.write(struct.pack("<Q4x", example.ByteSize()) + example.SerializeToString() + bytes(4))
+        return folder
+
+    def npz(count):
+        """Only benchmarks come in this form, so it has FC100's numbers of classes."""
+        (folder := scratch / f"npz{count}").mkdir()
+        for split, classes in {"train": 60, "val": 20, "test": 20}.items():
+            labels = np.repeat(np.arange(classes), count // 100)
+            images = np.concatenate(pixels(len(labels)))
+            np.savez(folder / f"few-shot-{split}.npz", features=images, targets=labels)
+        return folder
+
     def read(form):
-        return lambda scale: seconds(open_data, "folder", str(form(3000 * scale)), shape)
+        name = "fc100" if form is npz else "folder"
+        return lambda scale: seconds(open_data, name, str(form(3000 * scale)), shape)
 
     def again(scale):
         return read(folders)(scale)
@@ -123,7 +150,9 @@ def data(scratch):
     def arrays(scale):
         return seconds(open_given, "arrays", dict(enumerate(pixels(3000 * scale))), shape, 0, 5)
 
-    forms = {form.__name__: read(form) for form in (folders, archive, lists, cifar_binary, pickled)}
+    forms = {
+        form.__name__: read(form) for form in (folders, archive, lists, cifar_binary, pickled, tfrecord, npz)
+    }
     return forms | {"arrays": arrays, "folders, from the cache": again}
 
 
