@@ -1,10 +1,12 @@
 """Rewrites the tables of `docs/results.md` from `experiments/results`, and with `--figures` its figures.
 
 A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
-it has a column for each value of those config keys. `by seed` gives test scores, with their mean and spread.
+it has a column for each value of those config keys. `by seed` gives test scores, with their mean and spread,
+and `by protocol` adds the parts of the released protocol one at a time.
 """
 
 import collections
+import itertools
 import re
 import shutil
 import sys
@@ -104,9 +106,32 @@ def by_seed(rows):
     return markdown(["Method", *header, "Training, min:s"], map(line, ranked))
 
 
-def conditions(row):
+def by_protocol(rows):
+    """Each score after the first comes with its gain over the one before."""
+
+    def parts(row):
+        protocol = row.first["protocol"]
+        return protocol["transductive"], protocol["models"] > 1, not protocol["distinct_classes"]
+
+    def line(task):
+        scored = {parts(row): row for row in rows if row.task == task}
+        stages = [scored[tuple(part < count for part in range(3))] for count in range(4)]
+        gains = [
+            f"{score(row)} ({100 * (row.first['accuracy'] - before.first['accuracy']):+.1f})"
+            for before, row in itertools.pairwise(stages)
+        ]
+        first = stages[0]
+        return [link(first, task), score(first), *gains, f"{100 * first.published:.2f}", training_time(first)]
+
+    added = ["With `batch` normalisation", "And five checkpoints", "And repeated classes: released"]
+    header = [f"Task ({episodes(rows[0])} episodes)", "Standard", *added, "Printed", "Training, min:s"]
+    return markdown(header, map(line, sorted({row.task for row in rows})))
+
+
+def conditions(row, keys):
     protocol = protocol_label(row.first["protocol"] | {"split": "test", "views": 1})
-    return f"Protocol: {protocol}; {len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
+    run = f"{len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
+    return run if keys == "protocol" else f"Protocol: {protocol}; {run}"
 
 
 def table(match):
@@ -116,11 +141,13 @@ def table(match):
     if match["keys"] == "seed":
         rows = [row for row in rows if row.first["protocol"]["split"] == "test"]
         body = by_seed(rows)
+    elif match["keys"] == "protocol":
+        body = by_protocol(rows)
     else:
         body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
     shared = collections.defaultdict(dict)
     for row in rows:
-        shared[conditions(row)][row.results[0].folder.name] = None
+        shared[conditions(row, match["keys"])][row.results[0].folder.name] = None
     notes = [f"{', '.join(names)}: " * (len(shared) > 1) + text for text, names in shared.items()]
     return f"{match['start']}\n{body}\n{' '.join(notes)}\n<!-- end -->"
 
