@@ -47,6 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     | {"train.ways": 20, "train.meta_batch": 1, "train.steps": 20000, "train.validate_every": 4000}
     | {"eval.views": 5, "eval.val_episodes": 1000, "eval.episodes": 2000},
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
+    # With 1 / 5 shots they give 53.1 / 71.5 on CIFAR-FS, and 34.1 / 47.9 on FC100, scored with model.norm=support.
     "paper": {
         "episode.queries": 15,
         "model.head": "learned",
