@@ -8,9 +8,10 @@ from pytorch_perceptron import surrogate
 
 from lapid_jax.config import load_config
 from lapid_jax.problems import PROBLEMS
-from lapid_jax.training.checkpoints import named_arrays
+from lapid_jax.weights import named_arrays
 
-_SMALL = {"model.filters": 4, "model.hidden": (6, 6), "episode.queries": 3, "data.mean": 0, "data.std": 1}
+_SMALL_IMAGES = {"model.filters": 4, "episode.queries": 3, "data.mean": 0, "data.std": 1}
+_SMALL_PERCEPTRON = {"model.hidden": (6, 6), "episode.queries": 3}
 
 
 def _tensor(array):
@@ -48,7 +49,9 @@ def _navigation(case, problem, weights, random):
 
 def disagreement(case, variant="eager"):
     """The largest relative difference, of the loss or of any array's meta-gradient, on a narrow model."""
-    config = load_config(case.config, case.changes() | _SMALL)
+    config = load_config(
+        case.config, case.changes() | (_SMALL_IMAGES if isinstance(case, Images) else _SMALL_PERCEPTRON)
+    )
     problem, random = PROBLEMS[config.problem](config), np.random.default_rng(0)
     losses = _images if isinstance(case, Images) else _sinusoid if case.config == "sinusoid" else _navigation
     with jax.enable_x64(True), jax.default_matmul_precision("highest"):

@@ -37,11 +37,11 @@ class Images(NamedTuple):
         return f"{self.model}-{self.size}px-{self.ways}way-{self.shots}shot-{method}"
 
     def changes(self):
-        from lapid_jax.config import preset_changes
+        from lapid_jax.presets import PRESETS
 
         method = {"model.head": "zero", "rule.first_order": self.order == 1, "rule.learning_rate": 0.01}
         if self.rule == "modgrad":
-            method = preset_changes([_MODGRAD_PRESETS[self.model]]) | {"model.norm": "batch"}
+            method = PRESETS[_MODGRAD_PRESETS[self.model]] | {"model.norm": "batch"}
         return method | {
             "data.image_size": self.size,
             "data.channels": 3,

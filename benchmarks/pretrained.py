@@ -11,7 +11,7 @@ import numpy as np
 
 from lapid_jax.data import episodes
 from lapid_jax.data.images import ImageShape, read_images
-from lapid_jax.data.sources import open_data
+from lapid_jax.data.sources import Benchmark, Division
 from lapid_jax.predict.frozen import Recipe, fit_head
 from lapid_jax.predict.predictor import pretrained_features
 
@@ -22,7 +22,7 @@ CLASSES, IMAGES, QUERIES, EPISODES = 20, 20, 10, 300
 
 def embedded(name, path, weights):
     """A split whose images are features: the first images of validation classes spread over the list."""
-    split = open_data(name, path, ImageShape(NATIVE_SIZES[name], 3))["val"]
+    split = Benchmark(name, path).open(ImageShape(NATIVE_SIZES[name], 3), Division())["val"]
     starts = split.starts[:: max(len(split.names) // CLASSES, 1)][:CLASSES]
     shape, encode = pretrained_features(weights)
     features = np.concatenate(

@@ -26,10 +26,10 @@ import lapid_jax
 from lapid_jax import run_folder
 from lapid_jax.config import load_config
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_data, open_given
+from lapid_jax.data.sources import SOURCES, Division, Given
+from lapid_jax.learners.classifier import Classifier
 from lapid_jax.models import BACKBONES
-from lapid_jax.problems.adaptation import RULES, make_rule
-from lapid_jax.problems.classifier import Classifier
+from lapid_jax.rules import RULES
 
 CLASSES = 20
 RANDOM = np.random.default_rng(0)
@@ -49,7 +49,7 @@ def rules(scratch):
     """The meta-gradient through 5 steps, on 100,000 parameters in four kernels."""
 
     def of_rule(name, scale):
-        rule = make_rule(load_config(changes={"rule.name": name}))
+        rule = RULES.build(load_config(changes={"rule.name": name}))
         params = [jnp.zeros((250 * scale, 100))] * 4
 
         def loss(params):
@@ -142,13 +142,13 @@ def data(scratch):
 
     def read(form):
         name = "fc100" if form is npz else "folder"
-        return lambda scale: seconds(open_data, name, str(form(3000 * scale)), shape)
+        return lambda scale: seconds(SOURCES[name](str(form(3000 * scale))).open, shape, Division())
 
     def again(scale):
         return read(folders)(scale)
 
     def arrays(scale):
-        return seconds(open_given, "arrays", dict(enumerate(pixels(3000 * scale))), shape, 0, 5)
+        return seconds(Given("arrays", dict(enumerate(pixels(3000 * scale)))).open, shape, Division())
 
     forms = {
         form.__name__: read(form) for form in (folders, archive, lists, cifar_binary, pickled, tfrecord, npz)

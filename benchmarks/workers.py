@@ -89,13 +89,14 @@ def ours_evaluation(case, changes, steps):
     """The scorer of `lapid evaluate`, with its sampling, per-step scores and nearest-neighbour reference."""
     import jax
 
+    from lapid_jax.run_settings import Machine
     from lapid_jax.training import runtime
     from lapid_jax.training.scoring import Scorer
 
     runtime.start(case.tasks)
     config, problem = problem_of(case, changes)
     weights, episodes = jax.device_get(jax.jit(problem.init)(jax.random.key(0))), steps * case.tasks
-    with runtime.precision(config.precision):
+    with runtime.computing(Machine.read(config)):
         scorer = Scorer(problem, config, "test", every_step=True)
         scorer([weights], case.tasks)
         return {"episode": timed(lambda: scorer([weights], episodes)) / episodes}
@@ -161,7 +162,7 @@ def prepare(case, changes, unused):
     import jax
     from torch.utils.flop_counter import FlopCounterMode
 
-    from lapid_jax.training.checkpoints import named_arrays
+    from lapid_jax.weights import named_arrays
 
     weights = jax.jit(problem_of(case, changes)[1].init)(jax.random.key(0))
     np.savez(weights_file(case), **named_arrays(jax.device_get(weights)))

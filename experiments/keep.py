@@ -34,7 +34,8 @@ def main():
     files += [path.relative_to(args.run) for path in args.run.glob(f"{run_folder.EVALUATIONS}/*.json")]
     for name in files:
         content, target = run_folder.read_json(args.run / name), RESULTS / args.name / name
-        content.get("config", content)["data"]["path"] = ""
+        if "path" in (data := content.get("config", content)["data"]):
+            data["path"] = ""
         if "config" in content:
             content["machine"] = args.machine or machine()
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,5 @@
 """Rewrites the tables of `docs/results.md` from `experiments/results`, and with `--figures` its figures.
+It also rewrites the table of `docs/keys.md`.
 
 A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
 it has a column for each value of those config keys. `by seed` gives test scores, with their mean and spread,
@@ -13,12 +14,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lapid_jax.report import report
+from lapid_jax.report import keys, report
 from lapid_jax.report.rows import collect
 from lapid_jax.report.summary import format_score, protocol_label
 
 RESULTS = Path(__file__).resolve().with_name("results")
 PAGE = RESULTS.parents[1] / "docs/results.md"
+KEYS = PAGE.with_name("keys.md")
 FIGURES = {"noise": ["noise.png", "spectra.png"]}
 
 
@@ -159,6 +161,8 @@ def current_page():
 
 if __name__ == "__main__":
     PAGE.write_text(current_page(), "utf-8")
+    introduction = KEYS.read_text("utf-8").partition("| Key |")[0]
+    KEYS.write_text(f"{introduction}{keys.reference()}\n", "utf-8")
     for study, names in FIGURES.items() if "--figures" in sys.argv else ():
         with tempfile.TemporaryDirectory() as scratch:
             report([RESULTS / study], scratch)

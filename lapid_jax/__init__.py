@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lapid_jax.controller import PidState, pid, scale_by_pid
     from lapid_jax.inner_loop import InnerStep, adapt
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 __all__ = ["InnerStep", "PidState", "adapt", "control", "pid", "rules", "scale_by_pid"]
 
 _HOMES = {

@@ -5,26 +5,28 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import lapid_jax
-from lapid_jax.config import NAMED, load_config, override, preset_changes
-from lapid_jax.configs import defaults
-from lapid_jax.configs.presets import PRESETS
-from lapid_jax.configs.tables import TABLES
+from lapid_jax.configs import NAMED
 from lapid_jax.errors import UnknownName, UserError
+from lapid_jax.papers import TABLES
+from lapid_jax.presets import PRESETS
+from lapid_jax.records import Results
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 _KEY_PREFIX = "--config."
 _KEYS_HELP = (
     "Any config key can be set with --config.KEY=VALUE, such as --config.episode.shots=5. "
-    f"They are listed in {defaults.__file__}"
+    "`lapid config` lists a run's keys with their meanings, and `lapid config --all` every key."
 )
-_EXTENSIBLE = ("rule", "model", "head", "data set", "regression task", "environment", "problem")
 
 
-def _print_results(results: dict[str, Any]) -> None:
+def _print_results(results: Results) -> None:
     from lapid_jax.report.summary import describe
     from lapid_jax.training import runtime
 
@@ -32,47 +34,58 @@ def _print_results(results: dict[str, Any]) -> None:
         print(describe(results))
 
 
-def _train(args: argparse.Namespace) -> None:
-    file = Path(args.config)
-    workdir = Path("runs", "-".join([file.stem, *args.preset]))
-    if file.suffix == ".json":
-        from lapid_jax import run_folder
+def _resolve(args: argparse.Namespace) -> tuple["ConfigDict", Path]:
+    """The config that the arguments give, and its usual run folder."""
+    from lapid_jax import run_folder
+    from lapid_jax.config import load_config, override
 
-        stored = run_folder.from_stored_form(run_folder.read_json(file), file)
-        if stored.code:
-            raise UserError(
-                f"{file} came from a Python file with code of its own; give that file as --config"
-            )
-        config = override(stored, preset_changes(args.preset) | args.changes)
-        resumable = file.with_name(run_folder.CHECKPOINTS).exists()
-        workdir = file.parent if resumable else Path("runs", file.absolute().parent.name)
-    else:
-        config = load_config(args.config, args.changes, args.preset)
+    file = Path(args.config)
+    if file.suffix != ".json":
+        return load_config(args.config, args.changes, args.preset), Path(
+            "runs", "-".join([file.stem, *args.preset])
+        )
+    stored = run_folder.from_stored_form(run_folder.read_json(file), file)
+    if stored.code:
+        raise UserError(f"{file} came from a Python file with code of its own; give that file as --config")
+    resumable = file.with_name(run_folder.CHECKPOINTS).exists()
+    workdir = file.parent if resumable else Path("runs", file.absolute().parent.name)
+    return override(stored, args.changes, args.preset), workdir
+
+
+def _train(args: argparse.Namespace) -> None:
     from lapid_jax.training import train
 
-    _print_results(train(config, args.workdir or workdir))
+    config, usual_workdir = _resolve(args)
+    _print_results(train(config, args.workdir or usual_workdir))
+
+
+def _config(args: argparse.Namespace) -> None:
+    from lapid_jax.report import keys
+
+    config, _ = _resolve(args)
+    print(keys.reference() if args.all else keys.listing(config))
 
 
 @contextlib.contextmanager
 def _definitions(file: str | None) -> Iterator[dict[str, str]]:
     """Runs the config file that defines a run's own pieces. A run never names it, so opening one runs no code."""
+    from lapid_jax.config import load_config
+
     if file is not None and not file.endswith(".py"):
         raise UserError("here --config takes the Python file that defines the run's own rule, model or data")
     try:
         yield {"code": load_config(file).code} if file else {}
     except UnknownName as error:
-        if file or error.kind not in _EXTENSIBLE:
+        if file:
             raise
-        raise UserError(
-            f"if your config file defines this {error.kind}, add --config FILE.py: {error}"
-        ) from error
+        raise UserError(f"{error} If a config file of yours defines it, add --config FILE.py") from error
 
 
 def _evaluate(args: argparse.Namespace) -> None:
     from lapid_jax.training import evaluate
 
     with _definitions(args.config) as code:
-        _print_results(evaluate(args.run, code | preset_changes(args.preset) | args.changes))
+        _print_results(evaluate(args.run, code | args.changes, args.preset))
 
 
 def _export(args: argparse.Namespace) -> None:
@@ -82,13 +95,12 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    data = load_config(args.name, args.changes).data
-    from lapid_jax.data.images import ImageShape
-    from lapid_jax.data.sources import prepare
+    from lapid_jax.config import load_config
+    from lapid_jax.data.images import Pixels
+    from lapid_jax.data.sources import source_of
 
-    for name, split in prepare(
-        data.name, ImageShape(data.image_size, data.channels), args.source or data.path
-    ).items():
+    config = load_config(args.name, args.changes | ({"data.path": args.source} if args.source else {}))
+    for name, split in source_of(config).prepare(Pixels.read(config).shape).items():
         print(f"{name}: {len(split.names)} classes, {len(split.images)} images")
 
 
@@ -102,7 +114,7 @@ def _predict(args: argparse.Namespace) -> None:
 def _report(args: argparse.Namespace) -> None:
     from lapid_jax.report import report
 
-    print(report(args.runs, args.output))
+    print(report(args.runs, args.output, args.against))
 
 
 def _reproduce(args: argparse.Namespace) -> None:
@@ -115,24 +127,29 @@ def _reproduce(args: argparse.Namespace) -> None:
     reproduce(args.table, options, args.dry_run)
 
 
+def _repeatable(parser: argparse.ArgumentParser, option: str, metavar: str, summary: str) -> None:
+    parser.add_argument(option, action="append", default=[], metavar=metavar, help=f"repeatable: {summary}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lapid", description=lapid_jax.__doc__)
     parser.add_argument("--version", action="version", version=lapid_jax.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, summary: str, keys: bool = False) -> argparse.ArgumentParser:
+    def command(
+        function: Callable[[argparse.Namespace], None], summary: str, keys: bool = False
+    ) -> argparse.ArgumentParser:
         name, epilog = function.__name__.lstrip("_"), _KEYS_HELP if keys else None
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         sub.set_defaults(function=function, takes_keys=keys)
         return sub
 
     train = command(_train, "meta-train and score a model; the same command resumes", keys=True)
-    train.add_argument(
-        "--config",
-        default="glyphs",
-        metavar="NAME_OR_FILE",
-        help=f"{', '.join(sorted(NAMED))}, a Python file, or a run's config.json",
-    )
+    config = command(_config, "print the settings that `lapid train` would run with", keys=True)
+    config.add_argument("--all", action="store_true", help="describe every key of every run, as Markdown")
+    for sub in (train, config):
+        choices = f"{', '.join(NAMED)}, a Python file, or a run's config.json"
+        sub.add_argument("--config", default="glyphs", metavar="NAME_OR_FILE", help=choices)
     train.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
     evaluate = command(_evaluate, "score a trained run, with other settings or data if you like", keys=True)
     evaluate.add_argument("run", metavar="RUN", help="a run folder or an exported file")
@@ -143,27 +160,13 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument(
         "--workdir", type=Path, default=Path("runs/paper"), metavar="DIR", help="default: %(default)s"
     )
-    reproduce.add_argument(
-        "--data",
-        action="append",
-        default=[],
-        metavar="NAME=PATH",
-        help="repeatable; not needed after `lapid prepare`",
-    )
+    _repeatable(reproduce, "--data", "NAME=PATH", "not needed after `lapid prepare`")
     reproduce.add_argument("--seeds", type=int, default=1, metavar="N", help="runs of each cell")
-    reproduce.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="TEXT",
-        help="repeatable: just the jobs whose name has each text",
-    )
+    _repeatable(reproduce, "--only", "TEXT", "just the jobs whose name has each text")
     reproduce.add_argument("--dry-run", action="store_true", help="list the commands")
     reproduce.add_argument("--quick", action="store_true", help="run every job on tiny data")
-    for sub in (train, evaluate, reproduce):
-        sub.add_argument(
-            "--preset", action="append", default=[], metavar="NAME", help=f"repeatable: {', '.join(PRESETS)}"
-        )
+    for sub in (train, config, evaluate, reproduce):
+        _repeatable(sub, "--preset", "NAME", ", ".join(PRESETS))
 
     predict = command(_predict, "classify images from a few examples of each class")
     predict.usage = "lapid predict [RUN] --support FOLDER [options] IMAGE_OR_FOLDER ..."
@@ -172,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=Path,
         metavar="IMAGE_OR_FOLDER",
-        help="the first may be a run folder or an exported file",
+        help="the first may be a run or an exported file",
     )
     predict.add_argument(
         "--support", required=True, type=Path, metavar="FOLDER", help="a folder or archive of class folders"
@@ -195,13 +198,16 @@ def _parser() -> argparse.ArgumentParser:
     report = command(_report, "compare runs in tables and figures")
     report.add_argument("runs", nargs="+", type=Path, metavar="DIR", help="run folders, or folders of them")
     report.add_argument("--output", type=Path, metavar="DIR", help="default: report, inside the first DIR")
+    report.add_argument(
+        "--against", metavar="RUN", help="give paired differences from this run (default: the first)"
+    )
 
     export = command(_export, "write a run's best model as one file")
     export.add_argument("run", metavar="RUN")
     export.add_argument("output", metavar="FILE.safetensors")
 
     prepare = command(_prepare, "download or read a data set, so that training needs no data.path", keys=True)
-    prepare.add_argument("name", metavar="NAME", help=", ".join(sorted(NAMED)))
+    prepare.add_argument("name", metavar="NAME", help=", ".join(NAMED))
     prepare.add_argument("--source", metavar="PATH", default="", help="a copy that you have already")
     return parser
 

@@ -1,186 +1,173 @@
-"""Builds, changes and checks configs. Keys are dotted names such as `train.steps`."""
+"""Resolves layers of settings into one checked config. Keys are dotted names such as `train.steps`."""
 
-import inspect
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from lapid_jax import schema
 from lapid_jax.config_file import code_digest, run_config_file
-from lapid_jax.configs import defaults
-from lapid_jax.configs.presets import PRESETS
-from lapid_jax.errors import UserError, choose, unknown
+from lapid_jax.configs import NAMED
+from lapid_jax.errors import UnknownName, UserError, choose, some, unknown
+from lapid_jax.presets import PRESETS, PROTOCOLS
+from lapid_jax.settings import EXTRA, Values
 
-NAMED = {
-    path.stem: path
-    for path in Path(defaults.__file__).parent.glob("*.py")
-    if path.stem not in ("__init__", "defaults", "presets", "tables")
-}
-
-_CHOICES = {
-    "protocol": ("standard", "released"),
-    "precision": ("float32", "tensorfloat32", "bfloat16"),
-    "data.channels": (1, 3),
-    "data.placement": ("auto", "device", "stream"),
-    "model.norm": ("support", "batch", "frozen"),
-    "model.activation": ("leaky_relu", "gelu"),
-    "model.convolution": ("auto", "matmul", "lax"),
-    "rule.remat": ("auto", "always", "never"),
-    "eval.split": ("val", "test"),
-}
-_EXTRA = "extra."
-_SIGNED = ("data.mean", "rule.kp", "rule.ki", "rule.kd", _EXTRA)
-_RANGES: dict[str, tuple[float, float]] = {
-    "data.image_size": (1, 1024),
-    "data.std": (1e-6, math.inf),
-    "episode.ways": (2, 1000),
-    "episode.shots": (1, 1000),
-    "episode.queries": (1, 1000),
-    "rule.steps": (0, 10_000),
-    "rule.rank": (1, 1000),
-    "model.hidden": (1, 100_000),
-    "rule.decay": (0, 1),
-    "rule.learning_rate": (1e-12, math.inf),
-    "eval.episodes": (2, 10**7),
-    "eval.val_episodes": (1, 10**7),
-    "eval.models": (0, 100),
-    "eval.views": (1, 9),
-    "data.warp": (0, 1),
-    "train.ways": (0, 1000),
-    "train.meta_batch": (1, 100_000),
-} | dict.fromkeys(
-    ["train.batch_size", "train.log_every", "train.validate_every", "train.checkpoint_every"], (1, 2**31 - 1)
-)
+log = logging.getLogger(__name__)
 
 
-def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+class _Layer(NamedTuple):
+    """Values that are laid over earlier ones."""
+
+    values: Values
+    strict: bool = True
+    """Whether a key is refused if neither this layer's choices nor the final ones use it."""
+    preset: str = ""
+
+
+def flatten(config: Values | ConfigDict, prefix: str = "") -> dict[str, Any]:
     """A nested config by dotted keys."""
-
-    def items() -> Iterator[tuple[str, Any]]:
-        for key, value in config.items():
-            if isinstance(value, Mapping | ConfigDict):
-                yield from flatten(value, f"{prefix}{key}.").items()
-            else:
-                yield f"{prefix}{key}", value
-
-    return dict(items())
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping | ConfigDict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = tuple(value) if isinstance(value, list) else value
+    return flat
 
 
-_DEFAULTS = flatten(defaults.get_config())
-
-
-def _parse(key: str, value: Any, like: Any) -> Any:
-    """`value`, which may be command-line text, as the type of `like`."""
-    if isinstance(like, tuple):
-        if isinstance(value, str):
-            value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_parse(key, item, like[0] if like else 0.0) for item in items)
-    try:
-        if isinstance(like, bool):
-            return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
-        if isinstance(like, str):
-            return str(value)
-        number = float(value)
-        low, high = _RANGES.get(key, (-math.inf if key.startswith(_SIGNED) else 0, math.inf))
-        if isinstance(like, int):
-            high = min(high, 2**31 - 1)
-        if not math.isfinite(number) or type(like)(number) != number:
-            raise ValueError(value)
-    except (KeyError, TypeError, ValueError):
-        kind = {bool: "true or false", int: "a whole number", float: "a finite number"}[type(like)]
-        raise UserError(f"{key} must be {kind}, got {value!r}") from None
-    if not low <= number <= high:
-        raise UserError(
-            f"{key} must be {f'at least {low}' if number < low else f'at most {high}'}, got {value}"
-        )
-    return type(like)(number)
-
-
-def _extra_like(key: str, value: Any) -> Any:
-    """A config's own key takes its type from its value."""
-    for section in ("rule", "model", "data"):
-        if (usual := f"{section}.{key.removeprefix(_EXTRA)}") in _DEFAULTS:
-            raise UserError(f"{key} would clash with {usual}; set that, or choose another name")
-    items = tuple(value) if isinstance(value, list | tuple) else (value,)
-    if "." in key.removeprefix(_EXTRA) or not all(type(item) in (bool, int, float, str) for item in items):
-        raise UserError(f"{key} must be a number, a string, true or false, or a list of one of those")
-    if not isinstance(value, list | tuple):
-        return value
-    return (0.0,) if float in map(type, items) else items
-
-
-def override(config: Mapping[str, Any] | ConfigDict, changes: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The defaults, then `config`, then `changes`, with every key and value checked.
-
-    `config` may bring keys of its own under `extra`.
-    """
-    result, given = defaults.get_config(), flatten(config)
-    known = _DEFAULTS | {
-        key: _extra_like(key, value) for key, value in given.items() if key.startswith(_EXTRA)
-    }
-    for key, value in (given | flatten(changes or {})).items():
-        if key not in known:
-            raise unknown("config key", key, known)
-        parsed = _parse(key, value, known[key])
-        if key in _CHOICES and parsed not in _CHOICES[key]:
-            raise unknown(key, str(parsed), map(str, _CHOICES[key]))
+def _nested(values: Values) -> ConfigDict:
+    tree: dict[str, Any] = {"extra": {}}
+    for key, value in values.items():
         section, _, name = key.rpartition(".")
-        (result[section] if section else result)[name] = parsed
-    return result.lock()
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    config = ConfigDict(tree).lock()
+    vars(config)["_resolved"] = dict(values)  # So that a later assignment to it counts as a layer of its own.
+    return config
 
 
-def is_built_in(function: Callable[..., Any]) -> bool:
-    """Whether a table's entry is this package's, with or without some arguments bound."""
-    return getattr(function, "func", function).__module__.startswith(f"{__package__}.")
+def _layers_of(config: Values | ConfigDict) -> list[_Layer]:
+    values, resolved = flatten(config), getattr(config, "__dict__", {}).get("_resolved", {})
+    assigned = {key: value for key, value in values.items() if key not in resolved or resolved[key] != value}
+    return [_Layer(resolved, strict=False), _Layer(assigned)]
 
 
-def call_with(
-    function: Callable[..., Any], settings: Mapping[str, Any] | ConfigDict, extra: ConfigDict
-) -> Any:
-    """Calls `function` with those settings that its signature names. Only a user's own function gets `extra`."""
-    offered = dict(settings.items()) | dict([] if is_built_in(function) else extra.items())
-    named = inspect.signature(function).parameters
-    return function(**{key: value for key, value in offered.items() if key in named})
+def _unused(key: str, known: Iterable[str]) -> UserError:
+    owners = dict.fromkeys(owner for owner, other, _ in schema.catalogue() if other == key)
+    if owners:
+        return UserError(f"nothing in this run uses {key}; it is for {some(owners)}, where they need it")
+    if key in known:
+        return UserError(f"no rule, backbone or source of this run has an argument for {key}")
+    return unknown("config key", key, known)
 
 
-def preset_changes(presets: Iterable[str]) -> dict[str, Any]:
-    """What those presets set, in order."""
-    return {key: value for name in presets for key, value in choose("preset", name, PRESETS).items()}
+def _resolve(layers: Sequence[_Layer], changes: Values | None) -> ConfigDict:
+    """The last value of each key that the run uses. Only `layers` may bring new keys under `extra`."""
+    extra: schema.Schema = {}
+    for layer in reversed(layers):
+        extra |= {key: schema.extra_key(key, x) for key, x in layer.values.items() if key.startswith(EXTRA)}
+    given: dict[str, Any] = {}
+    keys, strays = schema.schema(given, extra), []
+    for layer in [*layers, _Layer(flatten(changes or {}))]:
+        for key in [key for key in given if key in keys and keys[key].setting.own]:
+            chooser = f"{key.partition('.')[0]}.name"
+            chosen = given.get(chooser, keys[chooser].default)
+            if layer.values.get(chooser, chosen) != chosen:
+                del given[key]
+        given |= layer.values
+        keys = schema.schema(given, extra)
+        strays.append((layer, [key for key in layer.values if key not in keys]))
+    values = {key: entry.parse(key, given.get(key, entry.default)) for key, entry in keys.items()}
+    for layer, unused in strays:
+        is_flags = layer is strays[-1][0]
+        _check_unused(
+            layer, [key for key in unused if key not in keys], {} if is_flags else extra, keys | extra
+        )
+    return _nested(values)
 
 
-def _settings(path: Path, presets_given: bool) -> dict[str, Any]:
-    """What a file sets, over its `base`, and with its own `preset` unless the user names any."""
+def _check_unused(layer: _Layer, unused: list[str], extra: schema.Schema, known: schema.Schema) -> None:
+    if not unused:
+        return
+    if layer.preset and len(unused) == len(layer.values):
+        raise UserError(f"nothing in this run uses the preset {layer.preset}, which sets {some(unused)}")
+    if layer.preset:
+        log.warning("this run does not use %s of the preset %s", some(unused), layer.preset)
+    # A file may hold keys for a piece of its own that a flag will choose.
+    allowed = schema.readable_extra(extra)
+    if not layer.strict:
+        allowed |= {key for _, key, _ in schema.catalogue()} | extra.keys()
+    if refused := [key for key in unused if key not in allowed]:
+        raise _unused(refused[0], known)
+
+
+def _preset_layers(names: Iterable[str]) -> list[_Layer]:
+    return [_Layer(choose("preset", name, PRESETS), strict=False, preset=name) for name in names]
+
+
+def _file_layers(path: Path, replaced: bool) -> list[_Layer]:
+    """Those of its base, then its fallback, its preset unless a named method has `replaced` it, and its keys."""
     given = run_config_file(path)
     if not isinstance(given, Mapping | ConfigDict):
         raise UserError(f"get_config() in {path} must return a dict or a ConfigDict")
-    settings = flatten(given)
-    if "base" in settings:
-        settings = _settings(choose("base config", settings.pop("base"), NAMED), presets_given) | settings
-    usual = settings.pop("preset", None)
-    return settings | preset_changes([] if presets_given or not usual else [usual])
+    resolved, (own, _, _) = _layers_of(given)
+    values = dict(own)
+    base, preset = values.pop("base", None), values.pop("preset", None)
+    fallback = {key.partition(".")[2]: values.pop(key) for key in own if key.startswith("fallback.")}
+    replaces = bool(preset) and preset not in PROTOCOLS
+    below = _file_layers(choose("base config", base, NAMED), replaced or replaces) if base else [resolved]
+    presets = [preset] if preset and not (replaced and replaces) else []
+    return [*below, _Layer(fallback, strict=False), *_preset_layers(presets), _Layer(values)]
 
 
 def load_config(
-    name: str = "glyphs", changes: Mapping[str, Any] | None = None, presets: Iterable[str] = ()
+    name: str = "glyphs", changes: Values | None = None, presets: Iterable[str] = ()
 ) -> ConfigDict:
-    """A named config or a Python file with `get_config()`, then `presets`, then `changes`.
+    """The defaults, then a config's preset, its own keys, `presets`, and `changes`.
 
     Args:
-        name: Such as `"omniglot"` or `"mine.py"`. A file's key `base` may name the config that it changes.
+        name: Such as `"omniglot"`, or a Python file with `get_config()`.
         changes: Values by dotted key.
-        presets: Names from `configs/presets.py`, applied in order. They replace a config's own `preset`.
+        presets: Names, applied in order. Any but a protocol's replaces the config's own preset.
 
     Returns:
-        A locked `ConfigDict` with every key.
+        A locked `ConfigDict` with every key that the run uses.
 
     Examples:
         >>> load_config("omniglot", {"episode.ways": 20}, presets=["maml"]).rule.name
         'sgd'
     """
-    path = Path(name) if name.endswith(".py") else choose("config", name, NAMED)
-    presets = list(presets)
-    settings = _settings(path, bool(presets)) | {"code": code_digest(path)}
-    return override(settings, preset_changes(presets) | flatten(changes or {}))
+    path, named = Path(name) if name.endswith(".py") else choose("config", name, NAMED), list(presets)
+    layers = _file_layers(path, replaced=any(preset not in PROTOCOLS for preset in named))
+    return _resolve([*layers, _Layer({"code": code_digest(path)}), *_preset_layers(named)], changes)
+
+
+def override(
+    config: Values | ConfigDict, changes: Values | None = None, presets: Iterable[str] = ()
+) -> ConfigDict:
+    """The defaults, then `config`, `presets` and `changes`, with every key and value checked."""
+    return _resolve([*_layers_of(config), *_preset_layers(presets)], changes)
+
+
+def restored(values: Values) -> ConfigDict:
+    """A stored config. If it names pieces of a user's own that are not loaded, it is left as it was stored."""
+    stored = _nested(values)
+    try:
+        return override(stored)
+    except UnknownName:
+        return stored
+
+
+def declarations(config: ConfigDict) -> schema.Schema:
+    """What each key of a resolved config means."""
+    values = flatten(config)
+    extra = {key: schema.extra_key(key, value) for key, value in values.items() if key.startswith(EXTRA)}
+    return schema.schema(values, extra)
+
+
+def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """The keys that would change a result, with both values. None is for a key that one does not have."""
+    before, after, free = flatten(old), flatten(new), schema.free_keys()
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after if key not in free}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

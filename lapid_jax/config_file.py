@@ -7,7 +7,6 @@ import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from lapid_jax.errors import UserError
 
@@ -40,13 +39,12 @@ def _sources(path: Path) -> dict[Path, ast.Module]:
     return trees
 
 
-def run_config_file(path: Path) -> Any:
+def run_config_file(path: Path) -> object:
     """What its `get_config()` returns. Like a script, it may import the modules beside it."""
     if not path.is_file():
         raise UserError(f"the config file {path} does not exist")
-    if neighbours := {
-        file.relative_to(path.parent).parts[0].removesuffix(".py") for file in _sources(path).keys() - {path}
-    }:
+    beside = _sources(path).keys() - {path}
+    if neighbours := {file.relative_to(path.parent).parts[0].removesuffix(".py") for file in beside}:
         sys.path.insert(0, str(path.absolute().parent))
         # Loaded afresh, so that the code which runs is the code which the digest describes.
         for name in [name for name in sys.modules if name.partition(".")[0] in neighbours]:
@@ -71,8 +69,10 @@ def _matters(statement: ast.stmt) -> bool:
 
 def code_digest(path: Path) -> str:
     """Identifies a file's code apart from `get_config`, whatever its comments. Empty if it has only settings."""
-    trees = _sources(path).values()
-    statements = [s for tree in trees for s in tree.body[bool(ast.get_docstring(tree)) :] if _matters(s)]
+    statements: list[ast.stmt] = []
+    for tree in _sources(path).values():
+        after_docstring = tree.body[1:] if ast.get_docstring(tree) else tree.body
+        statements += filter(_matters, after_docstring)
     if not any(_is_code(node) for statement in statements for node in ast.walk(statement)):
         return ""
     return hashlib.sha256("\n".join(map(ast.unparse, statements)).encode()).hexdigest()[:12]

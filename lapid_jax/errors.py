@@ -14,17 +14,13 @@ class UserError(ValueError):
 class UnknownName(UserError):
     """A name that no table holds."""
 
-    kind = ""
-
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """An error that suggests the nearest known name, and lists them all when they are few."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
     choices = f" Choices: {', '.join(names)}." if len(names) <= 30 else ""
-    error = UnknownName(f"unknown {kind} {name!r}; did you mean {nearest!r}?{choices}")
-    error.kind = kind
-    return error
+    return UnknownName(f"unknown {kind} {name!r}; did you mean {nearest!r}?{choices}")
 
 
 def choose(kind: str, name: str, options: Mapping[str, T]) -> T:

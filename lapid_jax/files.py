@@ -2,21 +2,31 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
+from lapid_jax.errors import UserError
+
+
+def local(path: str | Path) -> Path:
+    """A path to write to. A URL is refused, which `Path` would turn into a folder called `gs:`."""
+    if re.match(r"[a-zA-Z][\w+.-]+:/", str(path)):
+        raise UserError(f"{str(path).partition(':')[0]}:// is not supported: give a path on this machine")
+    return Path(path)
+
 
 def cache_folder() -> Path:
     """`$LAPID_CACHE`, or the platform's cache folder. Everything in it can be made again."""
-    return Path(os.environ.get("LAPID_CACHE") or platformdirs.user_cache_dir("lapid_jax")).absolute()
+    return local(os.environ.get("LAPID_CACHE") or platformdirs.user_cache_dir("lapid_jax")).absolute()
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft that becomes `path` in one step, so that a crash or a full disk leaves the old file or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    local(path).parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         yield draft

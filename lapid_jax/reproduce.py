@@ -6,21 +6,21 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
-from lapid_jax.config import load_config, override, preset_changes
-from lapid_jax.configs.tables import QUOTED_ONLY, TABLES, Cell
-from lapid_jax.data.sources import locate
+from lapid_jax.config import differences, load_config, override
+from lapid_jax.data.sources import check_source
 from lapid_jax.errors import UserError, some, unknown
-from lapid_jax.files import absolute
+from lapid_jax.files import absolute, local
+from lapid_jax.papers import QUOTED_ONLY, TABLES, Cell
 from lapid_jax.report import report
+from lapid_jax.settings import Values
 
 _QUICK = {
     "data.name": "glyphs",
-    "data.path": "",
     "data.image_size": 16,
     "model.filters": 2,
     "episode.queries": 2,
@@ -40,7 +40,7 @@ class Options(NamedTuple):
     data_paths: Mapping[str, str] = {}
     seeds: int = 1
     presets: Sequence[str] = ()
-    changes: Mapping[str, Any] = {}
+    changes: Mapping[str, object] = {}
     only: Sequence[str] = ()
     quick: bool = False
 
@@ -58,12 +58,10 @@ class Job(NamedTuple):
 
     def finished(self) -> bool:
         """Whether its result is there, from a run with these settings."""
-        return self.result.exists() and not run_folder.differences(
-            self.trains, run_folder.read_config(self.folder)
-        )
+        return self.result.exists() and not differences(self.trains, run_folder.read_config(self.folder))
 
 
-def _flags(presets: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
+def _flags(presets: Sequence[str], changes: Values) -> list[str]:
     return [
         *(f"--preset={name}" for name in presets),
         *(f"--config.{key}={value}" for key, value in changes.items()),
@@ -74,13 +72,14 @@ def _data_path(name: str, options: Options) -> str:
     return absolute(options.data_paths.get(name, ""))
 
 
-def _training(cell: Cell, presets: list[str], changes: dict[str, Any], seed: int, options: Options) -> Job:
+def _training(cell: Cell, presets: list[str], changes: Values, seed: int, options: Options) -> Job:
     """The job that trains a cell."""
     presets = [*presets, *options.presets]
     shape = {"model.name": cell.model, "episode.ways": cell.ways, "episode.shots": cell.shots}
-    changes = {"seed": seed, "data.path": _data_path(cell.data, options)} | shape | changes
+    changes = {"seed": seed, **shape, **changes}
+    changes |= _QUICK if options.quick else {"data.path": _data_path(cell.data, options)}
     untrained = {"train.steps": 0} if cell.method == "random_init" else {}
-    changes |= (_QUICK if options.quick else {}) | dict(options.changes) | untrained
+    changes |= dict(options.changes) | untrained
     parts = [cell.data, cell.model, cell.method, f"{cell.ways}way{cell.shots}shot", *options.presets]
     folder = _workdir(options) / "-".join([*parts, f"seed{seed}"])
     config = load_config(cell.data, changes, presets)
@@ -102,29 +101,23 @@ def _supplement_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
 
 def _paper_jobs(cell: Cell, seed: int, options: Options) -> list[Job]:
     """The training, then the evaluation if the cell is not the run's own score."""
-    method = "maml" if cell.method == "finetune" else cell.method
-    changes = {"train.meta_batch": 4 if cell.shots == 1 else 2}
-    if cell.model == "resnet18":  # As in the study that Table 6 takes these rows from.
-        changes["data.image_size"] = 224
-    training = _training(cell._replace(method=method), ["paper", method], changes, seed, options)
-    jobs, folder, config = [training], training.folder, training.trains
-
-    test_presets = ["finetune"] if cell.method == "finetune" else []
-    test: dict[str, Any] = {"rule.steps": cell.steps} if cell.steps != 5 else {}
+    presets, changes = cell.training
+    training = _training(cell._replace(method=presets[-1]), presets, changes, seed, options)
+    presets, changes = cell.scoring
+    if not presets and not changes:
+        return [training]
     if cell.tested_on:
-        other = {"data.name": cell.tested_on, "data.path": _data_path(cell.tested_on, options)}
-        test |= {"data.split_seed": 1} if options.quick else other
-    if test or test_presets:
-        result = run_folder.results_path(
-            folder, config, override(config, preset_changes(test_presets) | test)
-        )
-        arguments = ("evaluate", str(folder), *_flags(test_presets, test))
-        jobs.append(training._replace(arguments=arguments, result=result))
-    return jobs
+        other = {**changes, "data.path": _data_path(cell.tested_on, options)}
+        changes = {"data.split_seed": 1} if options.quick else other
+    result = run_folder.results_path(
+        training.folder, training.trains, override(training.trains, changes, presets)
+    )
+    arguments = ("evaluate", str(training.folder), *_flags(presets, changes))
+    return [training, training._replace(arguments=arguments, result=result)]
 
 
 def _workdir(options: Options) -> Path:
-    return options.workdir / "quick" if options.quick else options.workdir
+    return local(options.workdir) / ("quick" if options.quick else "")
 
 
 def plan(table: str, options: Options) -> list[Job]:
@@ -155,8 +148,7 @@ def reproduce(table: str, options: Options, dry_run: bool = False) -> None:
     jobs, failed = plan(table, options), []
     for job in (job for job in jobs if not dry_run and not job.finished()):
         run_folder.check_compatible(job.folder, job.trains)
-        if (name := job.trains.data.name) != "glyphs":
-            locate(name, job.trains.data.path, f"--data {name}=PATH")
+        check_source(job.trains, job.folder, f"--data {job.trains.data.name}=PATH")
     for number, job in enumerate(jobs, 1):
         command = shlex.join(["lapid", *job.arguments])
         if dry_run:

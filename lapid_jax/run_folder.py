@@ -6,17 +6,22 @@ import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 import numpy as np
 from ml_collections import ConfigDict
 
-from lapid_jax.config import flatten, override
-from lapid_jax.errors import UserError
+from lapid_jax import migrations
+from lapid_jax.config import declarations, differences, flatten, restored
+from lapid_jax.errors import UserError, some
 from lapid_jax.files import flush, replacing, write_whole
+from lapid_jax.migrations import FORMAT_VERSION, Stored
+from lapid_jax.records import Record, Results
+from lapid_jax.settings import Change
+from lapid_jax.weights import Arrays
 
-FORMAT_VERSION = 1
+LogLine = dict[str, Any]
 CONFIG = "config.json"
 METRICS = "metrics.jsonl"
 RESULTS = "results.json"
@@ -24,22 +29,8 @@ INSPECTION = "inspection.npz"
 CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
 
-MACHINE_KEYS = frozenset(
-    {
-        "data.path",  # The data itself is compared, by its digest.
-        "data.placement",
-        "model.convolution",
-        "rule.remat",
-        "train.task_slice",
-        "train.log_spectra",
-        "train.checkpoint_every",
-        "train.checkpoint_seconds",
-    }
-)
-"""Keys that change nothing beyond rounding, and so may differ when a run resumes."""
 
-
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Stored:
     """A JSON object from a file."""
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
@@ -47,44 +38,83 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged: {error}") from error
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     """Writes it whole."""
     write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
-def stored_form(config: ConfigDict) -> dict[str, Any]:
+def stored_form(config: ConfigDict) -> Stored:
     """A config as it is saved."""
     return {"format_version": FORMAT_VERSION, **json.loads(config.to_json())}
 
 
-def from_stored_form(stored: dict[str, Any], origin: Path) -> ConfigDict:
-    """The inverse of `stored_form`. Keys added since it was saved take their defaults."""
-    if stored.get("format_version") != FORMAT_VERSION:
+def from_stored_form(stored: Stored, origin: Path) -> ConfigDict:
+    """The inverse of `stored_form`, from any format so far."""
+    values = flatten(stored)
+    try:
+        for step in migrations.since(values.pop("format_version", None), origin):
+            values = step.config(values)
+    except KeyError as error:
+        raise UserError(f"{origin} is damaged: it lacks {error}") from error
+    return restored(values)
+
+
+def record_from(stored: Stored | Record, origin: Path) -> Record:
+    """The record of a run folder or an exported file, from any format so far."""
+    record = dict(stored)
+    version = cast(Stored, record.get("config") or {"format_version": 1})["format_version"]
+    for step in migrations.since(version, origin):
+        record = step.record(record, read_metrics(origin))
+    return cast(Record, record)
+
+
+def read_results(path: Path, trained: ConfigDict) -> tuple[Results, ConfigDict]:
+    """A results file of the run with that config, from any format so far, and the config that it was scored with."""
+    results = read_json(path)
+    if "config" not in results:
+        raise UserError(f"{path} is not a results file")
+    scored = from_stored_form(results["config"], path)
+    for step in migrations.since(results["config"]["format_version"], path):
+        results = step.results(results, flatten(trained), flatten(scored))
+    return cast(Results, results), scored
+
+
+def _changes(stored: ConfigDict, config: ConfigDict) -> dict[str, tuple[Any, Any]]:
+    """What resuming cannot change."""
+    changed = differences(stored, config)
+    for key, entry in declarations(config).items():
+        if entry.setting.change is Change.GROW and key in changed and config[key] > stored[key]:
+            del changed[key]
+    return changed
+
+
+def check_unedited(folder: Path, config: ConfigDict, trained: Stored | None) -> None:
+    """Refuses a `config.json` that does not describe the weights, given the stored form of one that does."""
+    changed = _changes(from_stored_form(trained, folder), config) if trained else {}
+    if config.eval.rates:  # A result gives the rate that was chosen among them.
+        changed.pop("rule.learning_rate", None)
+    if changed:
+        were = some(f"{key}={old!r}" for key, (old, _) in changed.items())
         raise UserError(
-            f"{origin} has format version {stored.get('format_version')}, and this release reads {FORMAT_VERSION}"
+            f"{folder / CONFIG} has been edited since the run was trained with {were}; put that back"
         )
-    return override({key: value for key, value in stored.items() if key != "format_version"})
 
 
 def read_config(folder: Path) -> ConfigDict:
     """The config of the run in that folder."""
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}")
-    return from_stored_form(read_json(folder / CONFIG), folder / CONFIG)
-
-
-def differences(old: ConfigDict, new: ConfigDict) -> dict[str, tuple[Any, Any]]:
-    """The keys that would change a result, with both values."""
-    before, after = flatten(old), flatten(new)
-    pairs = {key: (before.get(key), after.get(key)) for key in before | after if key not in MACHINE_KEYS}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    config = from_stored_form(read_json(folder / CONFIG), folder / CONFIG)
+    if (folder / RESULTS).exists():
+        check_unedited(folder, config, read_json(folder / RESULTS).get("config"))
+    return config
 
 
 def results_path(folder: Path, trained: ConfigDict, config: ConfigDict) -> Path:
     """`results.json` for the run's own settings. Any other evaluation has a file of its own."""
-    changed = {key: new for key, (_, new) in differences(trained, config).items()}
-    if config.data.path != trained.data.path:
-        changed["data.path"] = config.data.path
+    changed = {key: new for key, (_, new) in differences(trained, config).items() if new is not None}
+    if (path := config.data.get("path", "")) != trained.data.get("path", ""):
+        changed["data.path"] = path
     if not changed:
         return folder / RESULTS
     digest = hashlib.sha256(ascii(sorted(changed.items())).encode()).hexdigest()[:8]
@@ -100,15 +130,17 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
             raise UserError(f"{folder} holds {found[0]} but no {CONFIG}; choose another --workdir")
         return
     stored = read_config(folder)
-    changed = differences(stored, config)
-    if config.train.steps > stored.train.steps:
-        del changed["train.steps"]
+    changed = _changes(stored, config)
     if changed.pop("code", None) and stored.code:
         raise UserError(
             f"{folder} was trained with other code than the config file now defines; choose another --workdir"
         )
     if changed:
-        listed = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items())
+        listed = "; ".join(
+            f"{key} is {old!r} there and {new!r} here"
+            for key, (old, new) in changed.items()
+            if None not in (old, new)
+        )
         resume = "" if stored.code else f", or resume that one: lapid train --config {folder / CONFIG}"
         raise UserError(f"{folder} holds a different run ({listed}); choose another --workdir{resume}")
 
@@ -126,13 +158,12 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if is_new and [path.name for path in folder.iterdir()] == [
-                ".lock"
-            ]:  # It was refused at the start.
+            refused_at_the_start = [path.name for path in folder.iterdir()] == [".lock"]
+            if is_new and refused_at_the_start:
                 shutil.rmtree(folder)
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path) -> list[LogLine]:
     """The log's lines, less any that a crash cut short."""
     lines = []
     for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
@@ -141,7 +172,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def write_inspection(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+def write_inspection(folder: Path, arrays: Arrays) -> None:
     """Saves the arrays that figures are drawn from."""
     with replacing(folder / INSPECTION) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import os
 import tempfile
@@ -42,3 +43,32 @@ def finished_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(tiny(), folder)
     return folder
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each figure that a report draws, by the figure's name."""
+    from lapid_jax.report import figures
+
+    axes, panels = {}, figures.panels
+
+    @contextlib.contextmanager
+    def recording(path, *layout):
+        with panels(path, *layout) as axes[path.stem]:
+            yield axes[path.stem]
+
+    monkeypatch.setattr(figures, "panels", recording)
+    return axes
+
+
+@pytest.fixture(autouse=True)
+def tables_as_shipped():
+    """A config file adds its pieces for the rest of the process."""
+    from lapid_jax import extend
+
+    tables = [table for name in extend.__all__ if isinstance(table := getattr(extend, name), dict)]
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        table.clear()
+        table.update(entries)

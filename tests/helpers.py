@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from lapid_jax import run_folder
-from lapid_jax.config import load_config, preset_changes
+from lapid_jax.config import load_config, override
+from lapid_jax.data.sources import Division, source_of
 from lapid_jax.training import checkpoints
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +35,16 @@ LAPID = [sys.executable, "-m", "lapid_jax"]
 
 
 def tiny(changes=None, presets=(), name="glyphs"):
-    return load_config(name, HEAD | preset_changes(presets) | TINY | (changes or {}))
+    """Those presets over the config's own, at a size that compiles in seconds."""
+    return override(load_config(name, HEAD), TINY | (changes or {}), presets)
+
+
+def source(name, path=""):
+    return source_of(load_config(changes={"data.name": name} | ({"data.path": path} if path else {})))
+
+
+def open_data(name, path, shape, split_seed=0, ways=5):
+    return source(name, path).open(shape, Division(split_seed, ways))
 
 
 def flags(changes=None):

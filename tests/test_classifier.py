@@ -5,11 +5,13 @@ import numpy as np
 import optax
 import pytest
 from helpers import tiny
+from jax.interpreters import partial_eval
 
-from lapid_jax.configs.presets import PRESETS
 from lapid_jax.errors import UserError
+from lapid_jax.learners.classifier import Classifier
+from lapid_jax.presets import PRESETS
 from lapid_jax.problems import PROBLEMS
-from lapid_jax.problems.classifier import Classifier
+from lapid_jax.weights import named_arrays
 
 
 def problem_and_task(changes=None, presets=()):
@@ -143,13 +145,49 @@ def test_prototype_head_ranks_by_distance_to_class_means():
     )
 
 
+# The rule, the head, and how the names of the adapted layers begin.
+METHOD_PARTS = {
+    "lapid": (
+        "lapid",
+        "cosine",
+        ("backbone/block1", "backbone/block2", "backbone/block3", "backbone/block4", "head"),
+    ),
+    "recipe": ("lapid", "cosine", ("backbone/block4", "head")),
+    "recipe_omniglot": ("lapid", "cosine", ("head",)),
+    "anil": ("sgd", "learned", ("head",)),
+    "baseline": ("sgd", "zero", ("head",)),
+    "modgrad": ("modgrad", "learned", ("backbone/block3", "backbone/block4", "head")),
+    "modgrad_resnet34": ("modgrad", "learned", ("backbone/block4_2", "head")),
+    "modgrad_wrn": ("modgrad", "learned", ("backbone/block3_3", "head")),
+}
+
+
+@pytest.mark.parametrize("preset", METHOD_PARTS)
+def test_a_preset_adapts_what_its_method_does(preset):
+    config = tiny(presets=[preset])
+    classifier = Classifier.from_config(config)
+    names = classifier.adapted_names(jax.eval_shape(lambda: classifier.init(jax.random.key(0), 3)))
+    layers = sorted({"/".join(name.split("/")[:-1][:2]) for name in names})
+    assert (config.rule.name, config.model.head, tuple(layers)) == METHOD_PARTS[preset]
+
+
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_builds_a_scalar_loss(preset):
+def test_every_presets_loss_depends_on_all_that_it_learns(preset):
     config = tiny(presets=[preset])
     problem = PROBLEMS[config.problem](config)
-    tasks = problem.tasks["train"]
+    tasks, weights = problem.tasks["train"], jax.eval_shape(problem.init, jax.random.key(0))
 
-    def loss(key):
-        return problem.loss(problem.init(key), tasks.load(jnp.asarray(tasks.store), tasks.draw(key)), 0.0)[0]
+    def loss(weights):
+        task = tasks.load(jnp.asarray(tasks.store), tasks.draw(jax.random.key(0)))
+        return problem.loss(weights, task, 0.0)[0]
 
-    assert jax.eval_shape(loss, jax.random.key(0)).shape == ()
+    program = jax.make_jaxpr(loss)(weights)
+    _, used = partial_eval.dce_jaxpr(program.jaxpr, [True])
+    idle = {
+        name.partition("/")[0]
+        for name, is_used in zip(named_arrays(weights), used, strict=True)
+        if not is_used
+    }
+    assert program.out_avals[0].shape == () and idle == (
+        {"stats"} if config.problem == "supervised" else set()
+    )

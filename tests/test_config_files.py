@@ -5,7 +5,7 @@ from lapid_jax import cli, run_folder
 from lapid_jax.config import load_config
 from lapid_jax.config_file import code_digest
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_given
+from lapid_jax.data.sources import Division, Given
 from lapid_jax.errors import UserError
 
 
@@ -15,9 +15,9 @@ def config_file(folder, settings, code=""):
 
 
 def test_a_file_builds_on_a_named_config_and_brings_its_own_keys(tmp_path):
-    file = config_file(
-        tmp_path, {"base": "sinusoid", "extra": {"beta": 0.5, "sizes": [1, 2], "mix": (1, 0.5)}}
-    )
+    code = "from lapid_jax import rules\nrules.RULES['keyed'] = lambda beta, sizes, mix: rules.sgd()"
+    extra = {"beta": 0.5, "sizes": [1, 2], "mix": (1, 0.5)}
+    file = config_file(tmp_path, {"base": "sinusoid", "rule.name": "keyed", "extra": extra}, code)
     config = load_config(file, {"extra.beta": "-1", "extra.sizes": "3"})
     assert config.problem == "regression" and config.extra.to_dict() == {
         "beta": -1.0,
@@ -35,7 +35,7 @@ def test_a_file_builds_on_a_named_config_and_brings_its_own_keys(tmp_path):
         (None, "must return a dict"),
         ({"base": "glyph"}, "did you mean 'glyphs'"),
         ({"extra.x": None}, "must be a number"),
-        ({"extra.steps": 3}, "would clash with rule.steps"),
+        ({"extra.steps": 3}, "argument for extra.steps"),
     ],
 )
 def test_mistakes_in_a_file_are_named(settings, message, tmp_path):
@@ -115,7 +115,7 @@ def test_a_runs_own_config_resumes_it(finished_run, capsys):
 
 def test_a_given_source_keeps_its_splits_apart_and_is_never_stale():
     def opened(given):
-        return open_given("mine", given, ImageShape(4, 1), 0, 2)
+        return Given("mine", given).open(ImageShape(4, 1), Division(0, 2))
 
     pixels = np.random.default_rng(0).integers(0, 256, (6, 3, 4, 4), np.uint8)
     given = {

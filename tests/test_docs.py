@@ -8,6 +8,9 @@ import runpy
 import pytest
 from helpers import PAGES, ROOT, python_blocks, write_classes
 
+from lapid_jax.presets import PRESETS
+from lapid_jax.report import keys
+
 BLOCKS = {f"{page.name}-{number}": code for page in PAGES for number, code in enumerate(python_blocks(page))}
 
 
@@ -51,6 +54,14 @@ def test_the_api_page_lists_every_export_with_its_arguments():
         for name, arguments in listed.items():
             value = operator.attrgetter(name)(module)
             assert not arguments or arguments == ", ".join(inspect.signature(value).parameters), name
+
+
+def test_the_keys_page_is_what_the_declarations_give():
+    assert keys.reference() in (ROOT / "docs/keys.md").read_text("utf-8"), "run python experiments/page.py"
+
+
+def test_the_configs_page_names_every_preset():
+    assert set(PRESETS) <= set(re.findall(r"`([\w+]+)`", (ROOT / "docs/configs.md").read_text("utf-8")))
 
 
 def test_the_results_page_is_what_the_committed_results_give():

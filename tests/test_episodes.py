@@ -3,15 +3,15 @@ import os
 import jax
 import numpy as np
 import pytest
+from helpers import open_data
 
 from lapid_jax.data import augmentation, episodes, glyphs
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_data
 from lapid_jax.data.store import Split
 from lapid_jax.errors import UserError
 
 COUNTS = np.arange(5, 25)
-SPLIT = Split(None, [f"c{i}" for i in range(20)], np.cumsum(COUNTS) - COUNTS, COUNTS, "")
+SPLIT = Split(None, [f"c{i}" for i in range(20)], np.cumsum(COUNTS) - COUNTS, COUNTS, "", None)
 CLASS_OF_ROW = np.repeat(np.arange(20), COUNTS)
 
 

@@ -53,7 +53,7 @@ def test_a_new_rule_trains_evaluates_and_predicts(tmp_path, capsys):
     assert cli.main(["evaluate", str(run)]) == 1
     assert "add --config FILE.py" in capsys.readouterr().err
     assert cli.main(["evaluate", str(run), f"--config={file}"]) == 0
-    assert run_folder.read_json(run / "results.json") == results
+    assert run_folder.read_json(run / "results.json") == results and not (run / "evaluations").exists()
     photos = write_classes(tmp_path / "photos", ["cat", "dog"])
     assert cli.main(["predict", str(run), f"--config={file}", f"--support={photos}", str(photos)]) == 0
     assert "dog" in capsys.readouterr().out

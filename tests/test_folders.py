@@ -5,13 +5,14 @@ import unicodedata
 import zipfile
 
 import pytest
-from helpers import picture, write_classes
+from helpers import open_data, picture, write_classes
 
+from lapid_jax.config import load_config
 from lapid_jax.data import tree
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_data
 from lapid_jax.data.split_csv import read_split_csv
 from lapid_jax.errors import UserError
+from lapid_jax.training import train
 
 NAMES = ["007", "=sum", "a, b", "café", "猫", "x", "y", "z"]
 
@@ -77,8 +78,8 @@ def test_faults_are_named(clean, tmp_path):
         contents(shutil.make_archive(tmp_path / "set", "zip", clean))
     with pytest.raises(UserError, match="no class folders"):
         contents(clean / "x")
-    with pytest.raises(UserError, match="3 classes are too few"):
-        contents(write_classes(tmp_path / "few", "abc"))
+    with pytest.raises(UserError, match=r"too few.*lapid predict"):
+        train(load_config("folder", {"data.path": write_classes(tmp_path / "few", "abc")}), tmp_path / "run")
     (clean / "x/loop").symlink_to(clean)
     with pytest.raises(UserError, match="links back"):
         contents(clean)

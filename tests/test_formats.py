@@ -14,13 +14,13 @@ import threading
 
 import numpy as np
 import pytest
+from helpers import open_data, source
 from PIL import Image
 
 from lapid_jax.data import tfds
 from lapid_jax.data.classes import benchmarks
 from lapid_jax.data.images import ImageShape
 from lapid_jax.data.pickles import load_pickle
-from lapid_jax.data.sources import open_data, prepare
 from lapid_jax.errors import UserError
 
 SHAPE = ImageShape(32, 3)
@@ -248,7 +248,7 @@ def test_a_missing_class_or_path_is_named(tmp_path):
     with pytest.raises(UserError, match="nowhere does not exist"):
         open_data("fc100", str(tmp_path / "nowhere"), SHAPE)
     with pytest.raises(UserError, match=r"image-net\.org"):
-        prepare("mini_imagenet", SHAPE)
+        source("mini_imagenet").prepare(SHAPE)
 
 
 def test_mini_imagenet_takes_600_a_class_from_imagenets_tree(tmp_path):
@@ -301,10 +301,10 @@ def test_download_is_checked_and_leaves_nothing_half_written(tmp_path, monkeypat
         try:
             archive.write_bytes(whole[:-100])
             with pytest.raises(UserError, match="checksum"):
-                prepare("fc100", SHAPE)
+                source("fc100").prepare(SHAPE)
             assert not list((tmp_path / "cache/downloads").glob("*/*"))
             archive.write_bytes(whole)
-            prepare("fc100", SHAPE)
+            source("fc100").prepare(SHAPE)
         finally:
             server.shutdown()
     assert len(open_data("fc100", "", SHAPE)["train"].names) == 60

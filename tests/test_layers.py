@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lapid_jax import models
-from lapid_jax.models import convolution, pooling
+from lapid_jax.kernels import convolution, pooling
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -1,5 +1,6 @@
 """Runs the manual's shell commands as written, in each page's order, on tiny settings and stand-in data."""
 
+import importlib.util
 import os
 import re
 import runpy
@@ -21,6 +22,7 @@ QUICK_BENCHMARK = ["--cases=sinusoid-sgd", "--variants=func", "--seconds=0.01", 
 PRINTED = {
     "train": r"[\d.]+ ± [\d.]+",
     "evaluate": r"[\d.]+ ± [\d.]+",
+    "config": r"train.steps=\d+ +# |\| `train.steps` ",
     "prepare": "test: 20 classes",
     "report": r"\| Task ",
     "predict": r"cat +[\d.]+ +unsorted/cat/|wrote 6 predictions",
@@ -33,7 +35,11 @@ def commands(page):
     lines = [
         line.rpartition("&& ")[2].removeprefix(".venv/bin/") for line in re.findall(r"\n    (\S.*)", text)
     ]
-    return [line for line in lines if re.match(r"(lapid|launch/\S+|python) [^[]*$", line)]
+    found = [line for line in lines if re.match(r"(lapid|launch/\S+|python) [^[]*$|lapid \w+$", line)]
+    others = [line for line in lines if line not in found and line != "pytest -n 2"]
+    # The rest are formulas and usage lines. A command of a new form must not pass for one.
+    assert all(re.search(r" = |^lapid \w+ \[", line) for line in others), others
+    return found
 
 
 def classes_of(*names):
@@ -98,9 +104,14 @@ def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys)
         provide("PATH", finished_run)
     if page.name == "configs.md":
         assert cli.main(["prepare", "cifar_fs"]) == 0
+    not_run = []
     for line in commands(page):
         program, *words = shlex.split(line, comments=True)
         if re.search("timm/|predict --support", line) and not os.environ.get("LAPID_TEST_DOWNLOADS"):
+            not_run.append(f"{line} (needs LAPID_TEST_DOWNLOADS)")
+            continue
+        if words == ["benchmarks/run.py"] and not importlib.util.find_spec("torch"):
+            not_run.append(f"{line} (needs PyTorch)")
             continue
         for word in words:
             provide(word, finished_run)
@@ -108,9 +119,10 @@ def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys)
             assert cli.main(shortened(words)) == 0, line
             assert re.search(PRINTED[words[0]], "".join(capsys.readouterr())), line
         elif words == ["benchmarks/run.py"]:
-            pytest.importorskip("torch")
             assert "×) func" in run([sys.executable, ROOT / words[0], *QUICK_BENCHMARK]).stdout
         elif program == "python":
             runpy.run_path(*words, run_name="__main__")
         else:
             run_launcher(program, words)
+    if not_run:
+        pytest.skip(f"the rest ran, but not: {'; '.join(not_run)}")

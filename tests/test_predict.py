@@ -6,12 +6,11 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import picture, tiny, write_classes
+from helpers import open_data, picture, tiny, write_classes
 from PIL import Image
 
 from lapid_jax import cli
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_data
 from lapid_jax.errors import UserError
 from lapid_jax.predict import learn
 from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, pretrained_features
@@ -186,6 +185,8 @@ def test_no_run_is_needed_and_a_local_folder_serves(tmp_path):
 
 @downloads
 def test_pretrained_weights_start_a_run_and_mark_it(tmp_path):
+    from huggingface_hub import hf_hub_download
+
     from lapid_jax.data.classes import benchmarks
     from lapid_jax.models.pretrained import load_pretrained
 
@@ -209,5 +210,6 @@ def test_pretrained_weights_start_a_run_and_mark_it(tmp_path):
     }
     protocol = train(tiny(changes, name="mini_imagenet"), tmp_path / "run")["protocol"]
     assert protocol["contaminated"] and protocol["pretrained"] == source
+    assert hf_hub_download(source, "model.safetensors", revision=protocol["pretrained_revision"])
     stem = load_pretrained(source).weights["backbone"]["stem"]["kernel"]
     np.testing.assert_array_equal(load_trained(tmp_path / "run").arrays["best/0/backbone/stem/kernel"], stem)

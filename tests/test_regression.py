@@ -2,10 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image
 
 from lapid_jax.config import load_config
-from lapid_jax.problems.adaptation import Adaptation
+from lapid_jax.learners.adaptation import Adaptation
 from lapid_jax.problems.regression import sinusoid
 from lapid_jax.report import report
 from lapid_jax.training import evaluate, train
@@ -25,7 +24,7 @@ def test_sinusoids_have_the_stated_ranges():
 
 
 @pytest.mark.parametrize("rule", ["lapid", "modgrad"])
-def test_a_short_run_learns_and_reports(rule, tmp_path):
+def test_a_short_run_learns_and_reports(rule, tmp_path, drawn):
     config = load_config(
         "sinusoid",
         {
@@ -39,13 +38,20 @@ def test_a_short_run_learns_and_reports(rule, tmp_path):
     results = train(config, tmp_path)
     assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 3
     if rule == "lapid":
-        assert evaluate(tmp_path, {"rule.noise": 5})["mse"] > 1.02 * results["mse"]
+        noisy = evaluate(tmp_path, {"rule.noise": 5})["mse"]
+        assert noisy > 1.02 * results["mse"]
         assert evaluate(tmp_path, {"rule.noise": 1e30})["diverged"] == 100
         assert not any("NaN" in path.read_text() for path in tmp_path.glob("evaluations/*.json"))
         table = report([tmp_path])
         assert "sinusoid 10-shot" in table and "diverged" in table
-        for figure in ("fits", "noise"):
-            assert np.asarray(Image.open(tmp_path / f"report/{figure}.png").convert("L")).std() > 10
+        np.testing.assert_allclose(
+            drawn["noise"][0].lines[0].get_xydata()[:2], [[0, results["mse"]], [5, noisy]]
+        )
+        task = {name: array[2] for name, array in np.load(tmp_path / "inspection.npz").items()}
+        curves = {line.get_label(): line.get_xydata() for line in drawn["fits"][2].lines}
+        np.testing.assert_allclose(curves["support"], np.hstack([task["inputs"], task["targets"]])[:10])
+        fitted = np.hstack([task["inputs"][10:], task["fits"][-1]])
+        np.testing.assert_allclose(curves["step 2"], fitted[fitted[:, 0].argsort()])
 
 
 def test_gradient_noise_is_gaussian_and_fresh_at_each_step():

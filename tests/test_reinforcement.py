@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image
 
 from lapid_jax.config import load_config
 from lapid_jax.problems.environments import ENVIRONMENTS, Environment, roll_out, surrogate
@@ -10,8 +9,9 @@ from lapid_jax.problems.reinforcement import reinforcement
 from lapid_jax.report import report
 from lapid_jax.training import runtime, train
 from lapid_jax.training.feed import Feed
-from lapid_jax.training.loop import outer_optimizer
+from lapid_jax.training.session import outer_optimizer
 from lapid_jax.training.step import compile_steps, initial_state
+from lapid_jax.weights import split
 
 KEY = jax.random.key(0)
 SMALL = {"model.hidden": (16,), "episode.shots": 10, "episode.queries": 10, "train.meta_batch": 6}
@@ -53,10 +53,11 @@ def test_each_step_improves_the_surrogate_within_its_kl_limit(rule):
     problem = reinforcement(config)
     search, outer, feed = (
         problem.loss,
-        outer_optimizer(problem, config.train),
+        outer_optimizer(config, problem),
         Feed(problem.tasks["train"], KEY, 6, 1, "auto"),
     )
-    steps, state = compile_steps(outer, feed), runtime.replicate(initial_state(problem.init(KEY), outer))
+    weights, fixed = split(problem.init(KEY), set())
+    steps, state = compile_steps(outer, feed), runtime.replicate(initial_state(weights, outer, 4))
 
     @jax.jit
     def change(old, new, number):
@@ -77,7 +78,7 @@ def test_each_step_improves_the_surrogate_within_its_kl_limit(rule):
 
     for step in range(4):
         old = jax.tree.map(np.array, state.weights)
-        state = steps(state, feed.stage(step), step + 1)
+        state = steps(state, feed.stage(step), fixed, step + 1)
         kl, gain = np.mean([change(old, jax.device_get(state.weights), 6 * step + n) for n in range(6)], 0)
         assert 0 < kl <= 0.01 + 1e-6 and gain > 0
 
@@ -93,7 +94,7 @@ def test_updates_past_the_trained_one_forget_the_rules_memory():
     np.testing.assert_allclose(returns("pid"), returns("sgd"), rtol=1e-4)
 
 
-def test_a_short_run_learns_and_reports(tmp_path):
+def test_a_short_run_learns_and_reports(tmp_path, drawn):
     changes = {"rule.name": "sgd", "train.steps": 30, "eval.episodes": 20, "eval.val_episodes": 10}
     results = train(load_config("navigation", SMALL | changes), tmp_path)
     assert (
@@ -101,4 +102,6 @@ def test_a_short_run_learns_and_reports(tmp_path):
         and results["per_step"][0] < results["per_step"][1] == results["return"] > -45
     )
     assert "return" in report([tmp_path])
-    assert np.asarray(Image.open(tmp_path / "report/trajectories.png").convert("L")).std() > 5
+    paths, lines = np.load(tmp_path / "inspection.npz"), drawn["trajectories"][1].lines
+    np.testing.assert_allclose(lines[0].get_xydata(), paths["before"][1, :, 0])
+    np.testing.assert_allclose(lines[-1].get_xydata(), paths["after"][1, :, -1])

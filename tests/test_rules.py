@@ -1,3 +1,4 @@
+import itertools
 from types import SimpleNamespace
 
 import chex
@@ -10,7 +11,8 @@ import pytest
 import lapid_jax
 from lapid_jax import rules
 from lapid_jax.errors import UserError
-from lapid_jax.problems.adaptation import RULES, blend_step_losses
+from lapid_jax.learners.adaptation import blend_step_losses
+from lapid_jax.rules import RULES
 from lapid_jax.rules.checks import CHECKS
 from lapid_jax.rules.lapid import INPUTS
 from lapid_jax.rules.packing import Packing
@@ -58,6 +60,15 @@ def test_the_battery_catches_a_broken_rule():
     )
     with pytest.raises(AssertionError, match="one class"):
         CHECKS["any_class_count"](flat)
+
+
+def test_the_battery_catches_a_rule_that_remembers_earlier_tasks():
+    def optimizer(learned):
+        calls = itertools.count()  # As the released code keeps its buffers.
+        return optax.stateless(lambda grads, _: optax.tree.scale(-0.01 * (1 + next(calls)), grads))
+
+    with pytest.raises(AssertionError, match="earlier task"):
+        CHECKS["independent_tasks"](rules.Rule(lambda key, params: {}, optimizer))
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,12 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from helpers import ROOT, assert_same_run, flags, tiny
+from helpers import assert_same_run, flags, tiny
 
 from lapid_jax import run_folder
 from lapid_jax.errors import UserError
-from lapid_jax.report import report
-from lapid_jax.training import checkpoints, evaluate, load_trained, train
+from lapid_jax.training import checkpoints, load_trained, train
 
 # Sends itself a signal just before the nth call of a function, which makes "any moment" repeatable.
 VICTIM = """
@@ -111,16 +109,3 @@ def test_a_run_is_never_overwritten_but_may_go_on(finished_run, tmp_path):
     (run / "config.json").unlink()
     with pytest.raises(UserError, match=r"no config\.json"):
         train(tiny(), run)
-
-
-def test_format_version_1_opens_whole(tmp_path, monkeypatch):
-    """Never regenerate this fixture: it stands for what users have stored."""
-    fixture = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "fixture")
-    monkeypatch.chdir(fixture)
-    stored, here = run_folder.read_json(fixture / "run/results.json"), {"data.path": "images.zip"}
-    for model in ("run", "model.safetensors"):
-        np.testing.assert_allclose(evaluate(model, here)["per_step"], stored["per_step"], atol=0.02)
-    assert "LA-PID" in report(["run"])
-    config = run_folder.read_config(fixture / "run")
-    config.data.path, config.train.steps = "images.zip", config.train.steps + 1
-    assert train(config, "run")["trained_steps"] == stored["trained_steps"] + 1

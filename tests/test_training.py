@@ -5,21 +5,25 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import ROOT, assert_same_run, final_arrays, flags, tiny, write_classes
+from helpers import ROOT, assert_same_run, final_arrays, flags, open_data, tiny, write_classes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lapid_jax import cli, run_folder
-from lapid_jax.config import NAMED, load_config
+import lapid_jax
+from lapid_jax import adapt, cli, run_folder
+from lapid_jax.config import NAMED, load_config, override
 from lapid_jax.data.images import ImageShape
-from lapid_jax.data.sources import open_data
 from lapid_jax.errors import UserError
+from lapid_jax.outer.descent import Descent
 from lapid_jax.problems import PROBLEMS, Outcome, Problem, Tasks
-from lapid_jax.training import evaluate, export, load_trained, runtime, train
+from lapid_jax.report import report
+from lapid_jax.report.summary import describe
+from lapid_jax.training import evaluate, export, load_trained, loop, runtime, train
 from lapid_jax.training.feed import Feed
 from lapid_jax.training.scoring import stream_key
-from lapid_jax.training.step import MAX_STRAIN, compile_steps, gradient_outer, initial_state
-from lapid_jax.training.trained import shapes_of
+from lapid_jax.training.step import MAX_STRAIN, compile_steps, initial_state, take_step
+from lapid_jax.weights import split
 
 
 @pytest.fixture
@@ -36,7 +40,10 @@ def test_a_run_learns_and_keeps_its_best_model(finished_run):
 
 def test_the_score_is_the_mean_over_plainly_computed_episodes(finished_run):
     problem, results = PROBLEMS["classification"](tiny()), run_folder.read_json(finished_run / "results.json")
-    weights, tasks = load_trained(finished_run).models(shapes_of(problem.init))[0], problem.tasks["test"]
+    weights, tasks = (
+        load_trained(finished_run).models(jax.eval_shape(problem.init, jax.random.key(0)))[0],
+        problem.tasks["test"],
+    )
     outputs, draw, scores = (
         jax.jit(lambda task: problem.outputs(weights, task, True)),
         jax.jit(tasks.draw),
@@ -46,6 +53,7 @@ def test_the_score_is_the_mean_over_plainly_computed_episodes(finished_run):
         task = tasks.load(tasks.store, draw(jax.random.fold_in(stream_key(0, "test"), number)))
         scores.append(np.mean(np.argmax(outputs(task), -1) == task.query_labels, -1))
     np.testing.assert_allclose(results["per_step"], np.mean(scores, 0), atol=1e-6)
+    np.testing.assert_allclose(results["episode_scores"], np.array(scores)[:, -1], atol=1e-6)
     assert results["ci95"] == pytest.approx(1.96 * np.std(np.array(scores)[:, -1], ddof=1) / np.sqrt(51))
 
 
@@ -90,18 +98,227 @@ def test_streaming_gives_the_same_run(finished_run, tmp_path, monkeypatch):
     assert_same_run(tmp_path, finished_run)
 
 
-def toy_steps(loss, meta_batch, task_slice=0):
-    """Three steps' worth of machinery around `loss(weight, uniform_number)`."""
-    tasks = Tasks(jax.random.uniform)
-    problem = Problem(
-        "m", True, {}, None, lambda w, task, _: (loss(w["rule"], task), Outcome(task)), None, None
+def toy_machinery(loss, weights, meta_batch=1, task_slice=0, fixed=(), **settings):
+    """An optimizer, a feed, a state and the fixed weights, around `loss(weights, uniform_number)`."""
+    outer = Descent(**settings).on(lambda w, task, _: (loss(w, task), Outcome(task)))
+    feed = Feed(Tasks(jax.random.uniform), jax.random.key(0), meta_batch, task_slice, "auto")
+    moving, still = split(weights, set(fixed))
+    return outer, feed, runtime.replicate(initial_state(moving, outer, 40)), still
+
+
+def toy_steps(loss, meta_batch, task_slice=0, **settings):
+    outer, feed, state, fixed = toy_machinery(
+        lambda w, x: loss(w["rule"], x), {"rule": jnp.ones(())}, meta_batch, task_slice, **settings
     )
-    outer, feed = (
-        gradient_outer(problem.loss, tiny().train),
-        Feed(tasks, jax.random.key(0), meta_batch, task_slice, "auto"),
+    return jax.device_get(compile_steps(outer, feed)(state, feed.stage(0), fixed, 40))
+
+
+def test_the_outer_step_is_optaxs_adamw_with_clipping_and_cosine_decay():
+    def loss(weights, task=None):
+        return jnp.sum(jnp.sin(weights["backbone"]) * jnp.arange(4.0)) + weights["rule"].sum() ** 2
+
+    weights = {"backbone": jnp.ones((2, 4)), "rule": jnp.ones((2, 2))}
+    settings = {"learning_rate": 0.1, "final_learning_rate": 0.02, "weight_decay": 0.3, "clip_norm": 2.0}
+    outer, feed, state, fixed = toy_machinery(loss, weights, **settings)
+    rate = optax.cosine_decay_schedule(0.1, 40, alpha=0.2)
+    adamw = optax.adamw(rate, weight_decay=0.3, mask={"backbone": True, "rule": False})
+    expected = adapt(loss, weights, optax.chain(optax.clip_by_global_norm(2.0), adamw), 40)
+    chex.assert_trees_all_close(
+        compile_steps(outer, feed)(state, feed.stage(0), fixed, 40).weights, expected, atol=1e-4
     )
-    state = runtime.replicate(initial_state({"rule": jnp.ones(())}, outer))
-    return jax.device_get(compile_steps(outer, feed)(state, feed.stage(0), 40))
+
+
+def test_one_program_takes_the_steps_of_runs_with_different_rates():
+    def loss(w, x):
+        return (w - x) ** 2
+
+    outer, feed, state, fixed = toy_machinery(lambda w, x: loss(w["rule"], x), {"rule": jnp.ones(())}, 2)
+
+    def run(rate, staged):
+        start = state._replace(hyperparameters=state.hyperparameters | {"learning_rate": rate})
+        return jax.lax.fori_loop(
+            0, 40, lambda step, s: take_step(outer, s, fixed, feed.batch(staged, step)), start
+        )
+
+    state, rates = jax.device_get(state), [0.003, 0.03]
+    together = feed.compile(jax.vmap(run, (0, None)))(np.float32(rates), feed.stage(0)).weights["rule"]
+    alone = [toy_steps(loss, 2, learning_rate=rate).weights["rule"] for rate in rates]
+    np.testing.assert_allclose(together, alone, rtol=1e-5)
+    assert abs(alone[0] - alone[1]) > 0.1
+
+
+def test_fixed_weights_cost_a_step_nothing():
+    def cost(size):
+        weights = {"backbone": jnp.ones(size), "rule": jnp.ones(())}
+        outer, feed, state, fixed = toy_machinery(
+            lambda w, x: (w["rule"] * w["backbone"][0] - x) ** 2, weights, fixed=["backbone"]
+        )
+        program = compile_steps(outer, feed).lower(state, feed.stage(0), fixed, 1).compile()
+        return program.cost_analysis()["flops"], program.memory_analysis().output_size_in_bytes
+
+    assert cost(10) == cost(1_000_000)
+
+
+def test_fixed_weights_stay_as_they_began_and_are_stored_once(finished_run, tmp_path):
+    changes = {"model.init_from": finished_run, "model.fixed": "backbone/block[12]/*", "eval.models": 2}
+    train(tiny(changes), tmp_path)
+    before, after = (load_trained(run).arrays for run in (finished_run, tmp_path))
+    same = {name.split("/")[3] for name in before if np.array_equal(before[name], after[name])}
+    assert same == {"block1", "block2"}
+    stored = final_arrays(tmp_path)
+    assert [name for name in stored if name.endswith("block1/kernel")] == ["fixed/backbone/block1/kernel"]
+    whole = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-whole"))
+    shutil.rmtree(tmp_path / "checkpoints/40")
+    train(tiny(changes), tmp_path)
+    assert_same_run(tmp_path, whole)
+
+
+def test_the_accelerators_path_trains_the_same_run(tmp_path, monkeypatch):
+    short, programs, compile_steps = {"train.steps": 3}, [], loop.compile_steps
+
+    def recording(outer, feed):
+        steps = compile_steps(outer, feed)
+        return lambda *args: programs.append(steps.lower(*args).as_text()) or steps(*args)
+
+    monkeypatch.setattr(loop, "compile_steps", recording)
+    scores = [
+        train(tiny(short | {"backend": name}), tmp_path / name)["per_step"] for name in ("cpu", "accelerator")
+    ]
+    assert "stablehlo.convolution" not in programs[0] and "inlineable" in programs[0]
+    # Three tasks under `vmap` make each convolution a grouped one.
+    assert "feature_group_count = 3" in programs[-1] and "inlineable" not in programs[-1]
+    chex.assert_trees_all_close(
+        final_arrays(tmp_path / "cpu"), final_arrays(tmp_path / "accelerator"), atol=2e-4, rtol=2e-3
+    )
+    np.testing.assert_allclose(*scores, atol=0.007)
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("float32", 0, 1e-6), ("bfloat16", 1e-3, 1e-2)])
+def test_precision_is_that_of_products_in_training_and_scoring(precision, least, most, tmp_path):
+    a, b = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+    exact = np.float32(np.float64(a) @ np.float64(b))
+
+    def error(weights, task):
+        return jnp.linalg.norm((weights["backbone"] * task) @ b - exact) / np.linalg.norm(exact)
+
+    PROBLEMS["rounding"] = lambda config, seen, splits: Problem(
+        "error",
+        False,
+        dict.fromkeys(splits, Tasks(lambda key: jnp.ones(()))),
+        lambda key: {"backbone": jnp.asarray(a), "rule": {}},
+        lambda weights, task, progress: (jnp.zeros(()), Outcome(error(weights, task))),
+        lambda weights, task, every_step: error(weights, task)[None],
+        lambda output, task: output,
+    )
+    changes = {"problem": "rounding", "precision": precision, "rule.steps": 0, "train.steps": 1}
+    scored = train(override({}, changes), tmp_path)["error"]
+    assert least <= scored <= most and least <= run_folder.read_metrics(tmp_path)[0]["error"] <= most
+
+
+def test_a_result_counts_its_skipped_steps(tmp_path, capsys):
+    def loss(weights, task, progress):
+        return jnp.where(task < 0.3, jnp.nan, 1) * weights["backbone"] ** 2, Outcome(task)
+
+    PROBLEMS["flaky"] = lambda config, seen, splits: Problem(
+        "zero",
+        False,
+        dict.fromkeys(splits, Tasks(jax.random.uniform)),
+        lambda key: {"backbone": jnp.ones(()), "rule": {}},
+        loss,
+        lambda weights, task, every_step: jnp.zeros(1),
+        lambda output, task: output,
+    )
+    changes = {
+        "problem": "flaky",
+        "rule.steps": 0,
+        "train.steps": 100,
+        "train.meta_batch": 1,
+        "train.log_every": 30,
+    }
+    results = train(override({}, changes), tmp_path)
+    draws = jax.vmap(lambda n: jax.random.uniform(jax.random.fold_in(stream_key(0, "train"), n)))(
+        np.arange(100)
+    )
+    assert results["skipped_steps"] == np.sum(draws < 0.3) > 20
+    said = f"skipped {results['skipped_steps']} of 100 training steps"
+    assert said in describe(results) and said in report([tmp_path])
+
+
+def test_a_result_says_what_made_it(finished_run):
+    results = run_folder.read_json(finished_run / "results.json")
+    assert (results["method"], results["backbone"], results["skipped_steps"]) == (
+        "LA-PID",
+        "conv4 (filters=8)",
+        0,
+    )
+    for versions in results["versions"].values():
+        assert (versions["lapid_jax"], versions["jax"]) == (lapid_jax.__version__, jax.__version__)
+
+
+def test_diverged_episodes_of_a_classifier_are_counted(copied_run):
+    results = evaluate(copied_run, {"rule.noise": 1e30})
+    assert results["diverged"] == 51 and results["accuracy"] == 0
+    assert "diverged in 51" in describe(results)
+
+
+def test_other_rules_on_a_runs_weights_do_not_take_their_methods_names(copied_run):
+    assert evaluate(copied_run, {"rule.name": "sgd", "model.adapt": "head/*"})["method"].startswith(
+        "LA-PID, scored with model.adapt=('head/*',), rule.name=sgd"
+    )
+    for change in ({"model.adapt": "backbone/*,head/*"}, {"rule.learning_rate": 0.5}, {"rule.name": "alfa"}):
+        with pytest.raises(UserError, match=f"{next(iter(change))} cannot change"):
+            evaluate(copied_run, change)
+
+
+def test_evaluating_again_leaves_every_stored_result(copied_run):
+    path = copied_run / "results.json"
+    run_folder.write_json(path, run_folder.read_json(path) | {"hardware": "8 × another"})
+    before = path.read_bytes()
+    assert evaluate(copied_run)["hardware"] == "1 × cpu"
+    assert path.read_bytes() == before and not (copied_run / "evaluations").exists()
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_an_edited_config_is_refused(finished, copied_run):
+    path = copied_run / "config.json"
+    path.write_text(path.read_text().replace("leaky_relu", "gelu"))
+    if not finished:
+        (copied_run / "results.json").unlink()
+    for use in (load_trained, lambda run: train(tiny({"model.activation": "gelu"}), run)):
+        with pytest.raises(UserError, match=r"trained with model.activation='leaky_relu'"):
+            use(copied_run)
+
+
+def test_parts_of_init_from_that_are_not_used_are_named(finished_run, tmp_path, caplog):
+    changes = {"model.init_from": finished_run, "train.steps": 0, "model.head": "zero", "rule.terms": "pi"}
+    results = train(tiny(changes), tmp_path / "run")
+    assert results["started_afresh"] == ["head", "rule"] and "did not use the head or rule" in describe(
+        results
+    )
+    assert "another rule.terms" in caplog.text
+    with pytest.raises(UserError, match=r"needs model.activation=leaky_relu"):
+        train(tiny(changes | {"model.activation": "gelu"}), tmp_path / "other")
+
+
+@pytest.mark.parametrize("count", [4, 20])
+def test_a_folder_from_another_domain_is_scored_whole(count, copied_run, tmp_path):
+    data = write_classes(tmp_path / "other", [f"class{number}" for number in range(count)])
+    results = evaluate(copied_run, {"data.name": "folder", "data.path": data})
+    assert (results["protocol"]["classes"], results["protocol"]["images"]) == (count, 3 * count)
+    assert results["pixel_nearest_neighbour"] == 1  # Each class kept its own images.
+
+
+def test_a_url_is_not_taken_for_a_folder(finished_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for command in (
+        ["train", "--workdir"],
+        ["reproduce", "table1", "--quick", "--workdir"],
+        ["export", str(finished_run)],
+        ["report", str(finished_run), "--output"],
+    ):
+        assert cli.main([*command, "gs://bucket/run"]) == 1
+        assert "gs:// is not supported" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_slices_of_a_meta_batch_change_nothing():
@@ -156,14 +373,11 @@ def test_muon_steps_are_orthogonal_for_kernels_and_adam_elsewhere():
     slopes = np.random.default_rng(0).normal(size=(3, 3, 2, 4)) * np.array([1, 1, 0.1, 0.1])
     weights = {"backbone": {"kernel": jnp.zeros(slopes.shape)}, "rule": jnp.zeros(slopes.shape)}
 
-    def loss(weights, task, progress):
-        return sum(jnp.vdot(w, slopes) for w in jax.tree.leaves(weights)), Outcome(task)
+    def loss(weights, task):
+        return sum(jnp.vdot(w, slopes) for w in jax.tree.leaves(weights))
 
-    outer = gradient_outer(loss, tiny({"train.muon": 5, "train.learning_rate": 0.1}).train)
-    feed = Feed(Tasks(jax.random.uniform), jax.random.key(0), 1, 0, "auto")
-    moved = compile_steps(outer, feed)(
-        runtime.replicate(initial_state(weights, outer)), feed.stage(0), 1
-    ).weights
+    outer, feed, state, fixed = toy_machinery(loss, weights, muon=5.0, learning_rate=0.1)
+    moved = compile_steps(outer, feed)(state, feed.stage(0), fixed, 1).weights
     np.testing.assert_allclose(moved["rule"], -0.1 * np.sign(slopes), rtol=1e-3)
     left, _, right = np.linalg.svd(slopes.reshape(18, 4), full_matrices=False)
     # Five Newton-Schulz steps bring every singular value to within about a third of 1.
@@ -191,14 +405,17 @@ def test_released_protocol_is_an_ensemble_and_is_labelled(tmp_path, capsys):
 def test_a_folder_run_refuses_changed_data(tmp_path):
     data = write_classes(tmp_path / "data", "abcdefghij")
     config = tiny({"data.path": data, "train.steps": 2, "rule.name": "sgd", "rule.steps": 1}, name="folder")
-    assert train(config, tmp_path / "run")["accuracy"] > 0.6
+    results = train(config, tmp_path / "run")
+    assert results["accuracy"] > 0.6
+    moved = shutil.copytree(data, tmp_path / "moved")
+    assert evaluate(tmp_path / "run", {"data.path": moved})["protocol"] == results["protocol"]
     write_classes(data, "abcdefghij", count=4)
     with pytest.raises(UserError, match="data has changed"):
         train(config, tmp_path / "run")
     before = (tmp_path / "run/results.json").read_text()
     evaluate(tmp_path / "run")
     assert (tmp_path / "run/results.json").read_text() == before and any(
-        tmp_path.glob("run/evaluations/*.json")
+        tmp_path.glob("run/evaluations/results-data-*.json")
     )
 
 
@@ -215,7 +432,7 @@ def test_named_configs_load(name):
         ("--config.train.steps=1.5", "whole number"),
         ("--config.episode.ways=1", "at least 2"),
         ("--config.train.learning_rate=nan", "finite"),
-        ("--config.rule.kd=0", "does not use rule.kd"),
+        ("--config.rule.kd=0", "nothing in this run uses rule.kd"),
         ("--config.train.final_learning_rate=1", "above train.learning_rate"),
         ("--config.seed", "needs a value"),
         ("--config=omnigot", "did you mean 'omniglot'"),
@@ -227,6 +444,7 @@ def test_named_configs_load(name):
         ("--config.episode.shots=50", "too few"),
         ("--config.data.image_size=8", "at least 16"),
         ("--config.model.adapt=haed/*", "must match a parameter"),
+        ("--config.model.fixed=blok1/*", "matches none"),
         ("--config.model.norm=frozen", "model.init_from"),
         ("--config.model.init_from=runs/typo", "does not exist"),
     ],

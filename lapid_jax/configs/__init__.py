@@ -1,1 +1,5 @@
-"""One file for each named config. `defaults.py` lists every key, and `presets.py` the methods."""
+"""One file for each named config."""
+
+from pathlib import Path
+
+NAMED = {path.stem: path for path in sorted(Path(__file__).parent.glob("[!_]*.py"))}

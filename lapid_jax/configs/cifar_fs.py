@@ -5,20 +5,16 @@ lapid train --config cifar_fs --config.data.path=PATH
 Gives 80.2 ± 0.7, and 62.8 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "preset": "recipe",
-            "data": {
-                "name": "cifar_fs",
-                "image_size": 32,
-                "mean": (0.5071, 0.4865, 0.4409),
-                "std": (0.2673, 0.2564, 0.2762),
-            },
-            "episode": {"shots": 5},
-            "train": {"steps": 15000, "meta_batch": 2},
-        }
-    )
+def get_config() -> dict[str, object]:
+    return {
+        "preset": "recipe",
+        "data": {
+            "name": "cifar_fs",
+            "image_size": 32,
+            "mean": (0.5071, 0.4865, 0.4409),
+            "std": (0.2673, 0.2564, 0.2762),
+        },
+        "episode": {"shots": 5},
+        "train": {"steps": 15000, "meta_batch": 2},
+    }

@@ -5,14 +5,10 @@ lapid train --config cub --config.data.path=PATH
 It has not been run at full length.
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "data": {"name": "cub", "image_size": 84},
-            "episode": {"shots": 5},
-            "train": {"steps": 15000, "meta_batch": 2},
-        }
-    )
+def get_config() -> dict[str, object]:
+    return {
+        "data": {"name": "cub", "image_size": 84},
+        "episode": {"shots": 5},
+        "train": {"steps": 15000, "meta_batch": 2},
+    }

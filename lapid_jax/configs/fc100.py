@@ -5,20 +5,18 @@ lapid train --config fc100 --config.data.path=PATH
 Gives 54.2 ± 0.7, and 39.0 ± 0.7 with 1 shot, after 12 minutes on 1 CPU core.
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "preset": "recipe_fc100",
-            "data": {
-                "name": "fc100",
-                "image_size": 32,
-                "mean": (0.5071, 0.4865, 0.4409),
-                "std": (0.2673, 0.2564, 0.2762),
-            },
-            "episode": {"shots": 5},
-            "train": {"steps": 15000, "meta_batch": 2},
-        }
-    )
+def get_config() -> dict[str, object]:
+    return {
+        "preset": "recipe_fc100",
+        "data": {
+            "name": "fc100",
+            "image_size": 32,
+            "mean": (0.5071, 0.4865, 0.4409),
+            "std": (0.2673, 0.2564, 0.2762),
+        },
+        "episode": {"shots": 5},
+        "train": {"meta_batch": 2},
+        # For a method that replaces the recipe.
+        "fallback": {"train.steps": 15000},
+    }

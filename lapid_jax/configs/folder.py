@@ -3,8 +3,6 @@
 lapid train --config folder --config.data.path=PATH
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict({"data": {"name": "folder", "image_size": 48}, "episode": {"queries": 5}})
+def get_config() -> dict[str, object]:
+    return {"data": {"name": "folder", "image_size": 48}, "episode": {"queries": 5}}

@@ -5,16 +5,12 @@ lapid train
 Gives 96.6 ± 0.4, after a minute on 2 CPU cores.
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "data": {"name": "glyphs", "image_size": 28, "channels": 1, "mean": (1.0,), "std": (1.0,)},
-            "episode": {"queries": 5},
-            "model": {"head": "zero"},
-            "rule": {"learning_rate": 0.03},
-            "train": {"steps": 1000, "validate_every": 250},
-        }
-    )
+def get_config() -> dict[str, object]:
+    return {
+        "data": {"name": "glyphs", "image_size": 28, "channels": 1, "mean": (1.0,), "std": (1.0,)},
+        "episode": {"queries": 5},
+        "model": {"head": "zero"},
+        "rule": {"learning_rate": 0.03},
+        "train": {"steps": 1000, "validate_every": 250},
+    }

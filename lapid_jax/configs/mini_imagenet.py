@@ -5,14 +5,10 @@ lapid train --config mini_imagenet --config.data.path=PATH
 It has not been run at full length.
 """
 
-from ml_collections import ConfigDict
 
-
-def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "data": {"name": "mini_imagenet", "image_size": 84},
-            "episode": {"shots": 5},
-            "train": {"steps": 15000, "meta_batch": 2},
-        }
-    )
+def get_config() -> dict[str, object]:
+    return {
+        "data": {"name": "mini_imagenet", "image_size": 84},
+        "episode": {"shots": 5},
+        "train": {"steps": 15000, "meta_batch": 2},
+    }

@@ -1,10 +1,19 @@
 """Variations of a batch of `(N, H, W, C)` images, with pixels from 0 to 255."""
 
+from dataclasses import dataclass
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 
+from lapid_jax.data.episodes import Episode
+from lapid_jax.settings import Change, Group, Setting, setting
+
+Augment = Annotated[
+    bool, Setting("Mirror and shift training images, and mirror views", Change.EVALUATION, key="data.augment")
+]
 _DIRECTIONS = np.array([(0, 0), (1, 1), (-1, -1), (1, -1), (-1, 1), (0, 1), (0, -1), (1, 0), (-1, 0)])
 
 
@@ -49,3 +58,25 @@ def warp(key: jax.Array, images: jax.Array, strength: float) -> jax.Array:
     place = linear[:, 0] * grid[:, None] + linear[:, 1] * grid + 0.2 * size * draws[:, 2] - grid[0]
     sample = jax.vmap(lambda plane, at: map_coordinates(plane, list(at), 1, "nearest"), (2, None), 2)
     return jax.vmap(sample, (0, 1))(images.astype(float), place)
+
+
+@dataclass(frozen=True)
+class Augmentation(Group, section="data"):
+    """What is done to training images."""
+
+    rotations: bool = setting(False, "Quarter turns of training classes count as new classes")
+    augment: Augment = False
+    warp: float = setting(0.0, "The strength of random zooms, turns and shears", low=0, high=1)
+
+    def _varied(self, key: jax.Array, images: jax.Array, turns: jax.Array) -> jax.Array:
+        images = rotate(images, turns) if self.rotations else images
+        images = mirror_and_shift(key, images) if self.augment else images
+        return warp(jax.random.fold_in(key, 2), images, self.warp) if self.warp else images
+
+    def of(self, task: Episode) -> Episode:
+        """A training task, varied."""
+        support_key, query_key = jax.random.split(jax.random.wrap_key_data(task.noise))
+        return task._replace(
+            support=self._varied(support_key, task.support, task.turns[task.support_labels]),
+            query=self._varied(query_key, task.query, task.turns[task.query_labels]),
+        )

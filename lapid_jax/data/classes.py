@@ -157,7 +157,7 @@ def _class_folders(tree: Tree, groups: list[Group]) -> list[Group]:
 
 
 def split_own_classes(classes: Classes, filed: dict[str, set[str]], seed: int, ways: int) -> Splits:
-    """The user's splits where they separate classes. The rest is drawn by `seed`, a fifth to each."""
+    """The user's splits where they separate classes. The rest is drawn by `seed`, a fifth to each if they suffice."""
     if shared := [name for name in classes if len(filed[name]) > 1]:
         log.warning("classes such as %s are in several splits, so all are merged and split afresh", shared[0])
     split_of = {name: "train" if shared else (next(iter(filed[name])) or "train") for name in classes}
@@ -168,12 +168,7 @@ def split_own_classes(classes: Classes, filed: dict[str, set[str]], seed: int, w
     )
     share = max(ways, len(classes) // 5)
     for split in ("test", "val"):
-        if split not in split_of.values():
-            if len(pool) < share + ways:
-                raise UserError(
-                    f"{len(classes)} classes are too few: {ways}-way episodes need {ways} in each of train, val "
-                    "and test. Lower --config.episode.ways, or use `lapid predict`, which needs no training"
-                )
+        if split not in split_of.values() and len(pool) >= share + ways:
             split_of |= dict.fromkeys(pool[:share], split)
             pool = pool[share:]
     return {split: {name: classes[name] for name in classes if split_of[name] == split} for split in SPLITS}

@@ -1,5 +1,6 @@
 """Episodes and mini-batches, each a pure function of a key."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,16 @@ import jax.numpy as jnp
 
 from lapid_jax.data.store import Split
 from lapid_jax.errors import UserError, some
+from lapid_jax.settings import Change, Group, setting
+
+
+@dataclass(frozen=True)
+class Episodes(Group, section="episode"):
+    """The shape of a classification task."""
+
+    ways: int = setting(5, "Classes", Change.EVALUATION, low=2, high=1000)
+    shots: int = setting(1, "Support images a class", Change.EVALUATION, low=1, high=1000)
+    queries: int = setting(15, "Query images a class", Change.EVALUATION, low=1, high=1000)
 
 
 class Episode(NamedTuple):
@@ -25,7 +36,10 @@ class Episode(NamedTuple):
 def check_split(split: Split, name: str, ways: int, images: int) -> None:
     """Refuses a split that cannot fill an episode."""
     if len(split.names) < ways:
-        raise UserError(f"the {name} split has {len(split.names)} classes, too few for episode.ways={ways}")
+        raise UserError(
+            f"the {name} split has {len(split.names)} classes, too few: {ways}-way episodes need {ways} in each of "
+            "train, val and test. Lower episode.ways, or use `lapid predict`, which needs no training"
+        )
     if short := [
         f"{label} ({count})" for label, count in zip(split.names, split.counts, strict=True) if count < images
     ]:
@@ -83,7 +97,9 @@ def draw_batch(key: jax.Array, split: Split, size: int) -> Episode:
     labels = jax.random.randint(class_key, (size,), 0, len(split.names))
     offsets = jax.random.randint(image_key, (size,), 0, jnp.asarray(split.counts)[labels])
     rows = jnp.asarray(split.starts)[labels] + offsets
-    return Episode(rows, labels, rows[:0], labels[:0], labels[:0], jax.random.key_data(noise_key))
+    return Episode(
+        rows, labels, rows[:0], labels[:0], jnp.zeros(len(split.names), int), jax.random.key_data(noise_key)
+    )
 
 
 def load(images: Any, episode: Episode) -> Episode:

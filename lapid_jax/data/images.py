@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from lapid_jax.errors import UserError, some
+from lapid_jax.settings import Change, Group, setting
 
 MAX_PIXELS = 170_000_000
 SUFFIXES = frozenset(
@@ -35,6 +37,40 @@ class ImageShape(NamedTuple):
 
     size: int
     channels: int
+
+
+@dataclass(frozen=True)
+class Pixels(Group, section="data"):
+    """How pictures are given to a network."""
+
+    image_size: int = setting(
+        28, "Pictures are stretched to this square", Change.EVALUATION, low=1, high=1024
+    )
+    channels: int = setting(3, "Grey or colour", Change.EVALUATION, choices=(1, 3))
+    mean: tuple[float, ...] = setting(
+        (0.485, 0.456, 0.406), "Of pixels in [0, 1]: one value, or one a channel", Change.EVALUATION
+    )
+    std: tuple[float, ...] = setting(
+        (
+            0.229,
+            0.224,
+            0.225,
+        ),
+        "Their deviation",
+        Change.EVALUATION,
+        low=1e-6,
+    )
+
+    def __post_init__(self) -> None:
+        if not {len(self.mean), len(self.std)} <= {1, self.channels}:
+            raise UserError(
+                f"data.mean and data.std need one value, or one for each of {self.channels} channels"
+            )
+
+    @property
+    def shape(self) -> ImageShape:
+        """What every picture becomes."""
+        return ImageShape(self.image_size, self.channels)
 
 
 def as_picture(image: Any) -> Picture:

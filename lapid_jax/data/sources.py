@@ -1,86 +1,146 @@
-"""Opens a data set by name."""
+"""The sources of images that `data.name` chooses among."""
 
+import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from lapid_jax.data import classes
 from lapid_jax.data.images import ImageShape, Picture, as_picture
 from lapid_jax.data.store import Split, cached_store
 from lapid_jax.data.tfds import DOWNLOADS, download
 from lapid_jax.data.tree import Tree
-from lapid_jax.errors import UserError, unknown
+from lapid_jax.errors import UserError
 from lapid_jax.files import cache_folder, write_whole
+from lapid_jax.settings import Change, Group, Table, Traits, says, setting
 
-SOURCES: dict[str, Callable[..., Mapping[str, Any]]] = {}
-"""Users' own: functions that give what `open_given` takes."""
-
-_IMAGENET = (
-    "ImageNet may not be redistributed: get a copy of the benchmark, or ILSVRC-2012 from image-net.org"
-)
-_HOW_TO_OBTAIN = {
-    "mini_imagenet": _IMAGENET,
-    "tiered_imagenet": _IMAGENET,
-    "folder": "it reads a folder of your own class folders",
-}
+_PATH_OPTION = "--config.data.path=PATH"
+_OVERLAP_IMAGENET = ("mini_imagenet", "tiered_imagenet", "cub")
 
 
-def _pointer(name: str) -> Path:
-    return cache_folder() / "prepared" / f"{name}.txt"
+class Division(NamedTuple):
+    """How classes that come without splits are given some."""
+
+    seed: int = 0
+    ways: int = 5
+    """The fewest classes that it leaves in a split."""
 
 
-def _check_name(name: str) -> None:
-    if name not in (known := ["glyphs", "folder", *classes.benchmarks()]):
-        raise unknown("data set", name, [*known, *SOURCES])
+class Source:
+    """Classes of images."""
+
+    official: Mapping[str, Sequence[str]] = {}
+    """The class names of a benchmark's splits, which files that only number their classes hide."""
+    overlaps_imagenet = False
+    splits_are_ours = False
+    """Whether its splits serve only our training, so that a model trained elsewhere can be scored on all of it."""
+
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        """The `train`, `val` and `test` splits, decoded on first use."""
+        raise NotImplementedError
+
+    def check(self, workdir: Path, option: str) -> None:
+        """Refuses quickly what cannot be trained in that folder. `option` is how the user would give a path."""
+
+    def prepare(self, shape: ImageShape) -> dict[str, Split]:
+        """Decodes it, so that training need not."""
+        return self.open(shape, Division())
 
 
-def locate(name: str, path: str, option: str = "--config.data.path=PATH") -> Path:
-    """`path`, or else where `prepare` found the data set. `option` is how the user would give a path."""
-    if not path and not _pointer(name).exists():
-        advice = _HOW_TO_OBTAIN.get(name, f"or run `lapid prepare {name}` to download it")
-        raise UserError(f"{name} needs {option}; {advice}")
-    found = Path(path or _pointer(name).read_text()).expanduser().resolve()
+class Glyphs(Source):
+    """Characters drawn from fonts."""
+
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        def draw(scratch: Path) -> classes.Splits:
+            from lapid_jax.data.glyphs import (
+                glyph_classes,  # Slow to import, and a warm cache needs no fonts.
+            )
+
+            drawn = glyph_classes()
+            return classes.split_own_classes(drawn, {name: {""} for name in drawn}, division.seed, ways=0)
+
+        versions = str([importlib.metadata.version(package) for package in ("matplotlib", "pillow")])
+        return cached_store(("glyphs", division.seed), versions, shape, draw)
+
+
+def _existing(path: str) -> Path:
+    found = Path(path).expanduser().resolve()
     if not found.exists():
         raise UserError(f"{found} does not exist")
     return found
 
 
-def open_data(
-    name: str, path: str, shape: ImageShape, split_seed: int = 0, ways: int = 5
-) -> dict[str, Split]:
-    """The `train`, `val` and `test` splits of a data set, decoded on first use.
+@dataclass(frozen=True)
+class Folder(Source):
+    """A user's own classes."""
 
-    Args:
-        name: `"glyphs"`, `"folder"`, or a benchmark.
-        path: Where it is. Empty means where `prepare` found it.
-        shape: The size and channels to decode to.
-        split_seed: Divides the classes of `glyphs` and `folder`.
-        ways: The fewest classes that such a division leaves in a split.
-    """
-    _check_name(name)
-    if name == "glyphs":
-        if path:
+    path: str
+    splits_are_ours = True
+
+    def _root(self, option: str = _PATH_OPTION) -> Path:
+        if not self.path:
+            raise UserError(f"folder needs {option}; it reads a folder of your own class folders")
+        return _existing(self.path)
+
+    def check(self, workdir: Path, option: str) -> None:
+        if workdir.resolve().is_relative_to(self._root(option)):
             raise UserError(
-                "glyphs are drawn, not read from data.path; for your own images use --config folder"
+                f"{workdir} is inside data.path, where it would be a class; choose another --workdir"
             )
-        versions = str([importlib.metadata.version(package) for package in ("matplotlib", "pillow")])
-        return cached_store((name, split_seed), versions, shape, lambda scratch: _glyphs(split_seed))
-    tree = Tree.scan(locate(name, path))
 
-    def find(scratch: Path) -> classes.Splits:
-        if name != "folder":
-            return classes.benchmark_classes(name, tree, scratch)
-        return classes.split_own_classes(*classes.own_classes(tree, scratch), split_seed, ways)
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        tree = Tree.scan(self._root())
 
-    source = (name, str(tree.root), (split_seed, ways) if name == "folder" else ())
-    try:
-        return cached_store(source, tree.fingerprint(), shape, find, benchmark=name != "folder")
-    except UserError as error:
-        raise UserError(tree.as_given(str(error))) from error
+        def find(scratch: Path) -> classes.Splits:
+            return classes.split_own_classes(*classes.own_classes(tree, scratch), *division)
+
+        with tree.named_as_given():
+            return cached_store(("folder", str(tree.root), tuple(division)), tree.fingerprint(), shape, find)
+
+
+@says(Traits(ignores=("data.split_seed",)))
+class Benchmark(Source):
+    """A published list of classes, applied to whatever `path` holds, or else to what `prepare` was given."""
+
+    def __init__(self, name: str, path: str) -> None:
+        self._name, self._path = name, path
+        self._pointer = cache_folder() / "prepared" / f"{name}.txt"
+        self.official = classes.benchmarks()[name]
+        self.overlaps_imagenet = name in _OVERLAP_IMAGENET
+
+    def _root(self, option: str = _PATH_OPTION) -> Path:
+        if not self._path and not self._pointer.exists():
+            advice = f"or run `lapid prepare {self._name}` to download it"
+            if self._name not in DOWNLOADS:
+                advice = (
+                    "ImageNet may not be redistributed: get the benchmark, or ILSVRC-2012 from image-net.org"
+                )
+            raise UserError(f"{self._name} needs {option}; {advice}")
+        return _existing(self._path or self._pointer.read_text())
+
+    def check(self, workdir: Path, option: str) -> None:
+        self._root(option)
+
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        tree = Tree.scan(self._root())
+        find = functools.partial(classes.benchmark_classes, self._name, tree)
+        with tree.named_as_given():
+            return cached_store(
+                (self._name, str(tree.root), ()), tree.fingerprint(), shape, find, benchmark=True
+            )
+
+    def prepare(self, shape: ImageShape) -> dict[str, Split]:
+        if not self._path and self._name in DOWNLOADS:
+            self._path = str(download(DOWNLOADS[self._name]))
+        root, splits = self._root("--source PATH"), super().prepare(shape)
+        write_whole(self._pointer, str(root))
+        return splits
 
 
 def _identity(picture: Picture) -> bytes:
@@ -92,52 +152,65 @@ def _identity(picture: Picture) -> bytes:
     return ascii((str(Path(picture).absolute()), status.st_size, status.st_mtime_ns)).encode()
 
 
-def open_given(
-    name: str, given: Mapping[Any, Any], shape: ImageShape, split_seed: int, ways: int
-) -> dict[str, Split]:
-    """The splits of `{class: images}`, or of such a dict for each of `train`, `val` and `test`."""
-    nested = isinstance(given, Mapping) and any(isinstance(value, Mapping) for value in given.values())
-    if not isinstance(given, Mapping) or (nested and not set(given) <= set(classes.SPLITS)):
-        raise UserError(
-            f"the source {name} must give {{class: images}}, or that for each of train, val and test"
-        )
-    members: classes.Classes = {}
-    filed, digest = {}, hashlib.sha256()
-    for split, group in (given if nested else {"": given}).items():
-        for label, images in group.items():
-            if str(label) in members:
-                raise UserError(
-                    f"the source {name} gives the class {label} twice; no two splits may share a name"
-                )
-            members[str(label)], filed[str(label)] = list(map(as_picture, images)), {split}
-            digest.update(ascii((split, label, len(members[str(label)]))).encode())
-            for picture in members[str(label)]:
-                digest.update(_identity(picture))
-    return cached_store(
-        ("given", name, split_seed, ways),
-        digest.hexdigest(),
-        shape,
-        lambda scratch: classes.split_own_classes(dict(sorted(members.items())), filed, split_seed, ways),
-    )
+class Given(Source):
+    """What a user's function gave: `{class: images}`, or such a dict for each of `train`, `val` and `test`."""
+
+    def __init__(self, name: str, given: Mapping[Any, Any]) -> None:
+        nested = isinstance(given, Mapping) and any(isinstance(value, Mapping) for value in given.values())
+        if not isinstance(given, Mapping) or (nested and not set(given) <= set(classes.SPLITS)):
+            raise UserError(
+                f"the source {name} must give {{class: images}}, or that for each of train, val and test"
+            )
+        self._name, self._groups, self.splits_are_ours = name, given if nested else {"": given}, not nested
+
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        members: classes.Classes = {}
+        filed, digest = {}, hashlib.sha256()
+        for split, group in self._groups.items():
+            for label, images in group.items():
+                if str(label) in members:
+                    raise UserError(
+                        f"the source {self._name} gives the class {label} twice; no two splits may share a name"
+                    )
+                members[str(label)], filed[str(label)] = list(map(as_picture, images)), {split}
+                digest.update(ascii((split, label, len(members[str(label)]))).encode())
+                for picture in members[str(label)]:
+                    digest.update(_identity(picture))
+
+        def find(scratch: Path) -> classes.Splits:
+            return classes.split_own_classes(dict(sorted(members.items())), filed, *division)
+
+        return cached_store(("given", self._name, *division), digest.hexdigest(), shape, find)
 
 
-def _glyphs(seed: int) -> classes.Splits:
-    from lapid_jax.data.glyphs import (
-        glyph_classes,
-    )  # The font libraries load slowly, and a warm cache needs none.
+SOURCES: Table[Source | Mapping[Any, Any]] = Table(
+    "data",
+    {
+        "glyphs": Glyphs,
+        "folder": Folder,
+        **{name: functools.partial(Benchmark, name) for name in classes.benchmarks()},
+    },
+)
 
-    drawn = glyph_classes()
-    return classes.split_own_classes(drawn, {name: {""} for name in drawn}, seed, ways=0)
+
+@dataclass(frozen=True)
+class Data(Group, section="data"):
+    """Which images, and where they are."""
+
+    name: str = setting("glyphs", "The source of images", Change.EVALUATION, choices=SOURCES)
+    # The images themselves are compared, by their digest.
+    path: str = setting("", "A folder or a file", Change.FREELY, on_request=True)
+    split_seed: int = setting(0, "Divides classes that come without splits", Change.EVALUATION, low=0)
 
 
-def prepare(name: str, shape: ImageShape, source: str = "") -> dict[str, Split]:
-    """Decodes a data set from `source`, or from a download, so that training needs no `data.path`."""
-    _check_name(name)
-    if not source and name in _HOW_TO_OBTAIN:
-        raise UserError(f"{name} needs --source PATH; {_HOW_TO_OBTAIN[name]}")
-    if not source and name in DOWNLOADS:
-        source = str(download(DOWNLOADS[name]))
-    splits = open_data(name, source, shape)
-    if source and name != "folder":
-        write_whole(_pointer(name), str(Path(source).expanduser().resolve()))
-    return splits
+def source_of(config: ConfigDict) -> Source:
+    """The source that a config chooses."""
+    built = SOURCES.build(config)
+    return built if isinstance(built, Source) else Given(config.data.name, built)
+
+
+def check_source(config: ConfigDict, workdir: Path, option: str = _PATH_OPTION) -> None:
+    """`Source.check`, for a run that reads images from a path. A user's own function is not called for this."""
+    entry = SOURCES.get(config.data.name)
+    if "path" in config.data and isinstance(getattr(entry, "func", entry), type):
+        source_of(config).check(workdir, option)

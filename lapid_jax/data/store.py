@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ class Split(NamedTuple):
     counts: np.ndarray
     digest: str
     """Of the pixels, whatever form they were read from."""
+    store: np.ndarray
+    """The images of all splits, among which these begin at `first`."""
+    first: int = 0
 
     def without(self, names: Collection[str]) -> "Split":
         """The same split, less those classes."""
@@ -38,6 +41,16 @@ class Split(NamedTuple):
         return self._replace(
             names=[self.names[i] for i in kept], starts=self.starts[kept], counts=self.counts[kept]
         )
+
+
+def pooled(splits: Sequence[Split]) -> Split:
+    """All their classes as one split, in the order of their names."""
+    names = [name for split in splits for name in split.names]
+    order = np.argsort(names)
+    starts = np.concatenate([split.first + split.starts for split in splits])
+    counts = np.concatenate([split.counts for split in splits])
+    digest = hashlib.sha256("".join(split.digest for split in splits).encode()).hexdigest()
+    return Split(splits[0].store, sorted(names), starts[order], counts[order], digest, splits[0].store)
 
 
 def cached_store(
@@ -68,9 +81,15 @@ def cached_store(
         counts = np.array(list(split["counts"].values()), np.int32)
         starts = np.cumsum(counts, dtype=np.int32) - counts
         store[name] = Split(
-            images[first : first + counts.sum()], list(split["counts"]), starts, counts, split["digest"]
+            images[first : first + counts.sum()],
+            list(split["counts"]),
+            starts,
+            counts,
+            split["digest"],
+            images,
+            first,
         )
-        first += counts.sum()
+        first += int(counts.sum())
     return store
 
 

@@ -1,5 +1,6 @@
 """The files under a path, with archives unpacked and operating-system litter left out."""
 
+import contextlib
 import hashlib
 import lzma
 import os
@@ -118,6 +119,14 @@ class Tree:
         for folder, archive in self.origins.items():
             message = message.replace(str(folder), str(archive))
         return message
+
+    @contextlib.contextmanager
+    def named_as_given(self) -> Iterator[None]:
+        """Applies `as_given` to any error."""
+        try:
+            yield
+        except UserError as error:
+            raise UserError(self.as_given(str(error))) from error
 
 
 def _extract(archive: Path, folder: Path, room: int, most_files: int) -> int:

@@ -1,48 +1,30 @@
-"""Convolutional backbones, from images to one feature vector each."""
+"""The built-in backbones, from images to one feature vector each."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated
 
 import flax.linen as nn
 import jax
 
-from lapid_jax.models.convolution import patches
+from lapid_jax.kernels.convolution import Patches, patches
+from lapid_jax.kernels.pooling import max_pool, relu_overlapping_pool
+from lapid_jax.models.base import Backbone, Filters
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
-from lapid_jax.models.pooling import max_pool, relu_overlapping_pool
-
-
-class Backbone(nn.Module):
-    """A module from `prepare(images)` to `(N, features)`. A task prepares once for all of its inner steps."""
-
-    convolution: str = "auto"
-    filters: int = 64
-    smallest_image: ClassVar[int] = 1
-    bytes_per_pixel: ClassVar[int] = 6000
-    """Roughly the memory that one gradient takes, for refusing a support set that cannot fit."""
-    remat_above: ClassVar[int] = 2**17
-    """Support pixels × inner steps, past which activations are recomputed instead of kept."""
-
-    @nn.nowrap
-    def prepare(self, images: jax.Array) -> Any:
-        """From `(N, H, W, C)` floats to this module's input."""
-        return images
-
-    @nn.nowrap
-    def stages(self) -> list[str]:
-        """How the parameter names of each stage begin. With several, `__call__` takes a range of them."""
-        return [""]
+from lapid_jax.models.transformer import Dinov2
+from lapid_jax.settings import Setting, Table, Traits, says
+from lapid_jax.weights import PyTree
 
 
 class _Staged(Backbone):
     """A chain of stages, so that those which do not adapt can run once a task, outside the inner loop."""
 
     @nn.nowrap
-    def prepare(self, images: jax.Array) -> Any:
+    def prepare(self, images: jax.Array) -> Patches:
         return patches(images)
 
     @nn.nowrap
-    def stage(self, name: str, x: Any) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         raise NotImplementedError
 
     @nn.nowrap
@@ -51,7 +33,7 @@ class _Staged(Backbone):
         return x.mean((0, 1))
 
     @nn.compact
-    def __call__(self, x: Any, start: int = 0, stop: int | None = None) -> jax.Array:
+    def __call__(self, x: PyTree, start: int = 0, stop: int | None = None) -> jax.Array:
         chosen = self.stages()[start:stop]
         for name in chosen:
             x = self.stage(name, x)
@@ -59,13 +41,14 @@ class _Staged(Backbone):
 
 
 _FOUR_BLOCKS = ["block1", "block2", "block3", "block4"]
+_NAMED_BY_DEPTH = Traits(ignores=("extra.depths", "extra.bottleneck"))
 
 
 class Conv4(_Staged):
     """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation, flattened."""
 
-    filters: int = 48
-    activation: str = "leaky_relu"
+    filters: Filters = 48
+    activation: Annotated[str, Setting("After each block", choices=("leaky_relu", "gelu"))] = "leaky_relu"
     smallest_image = 16
     bytes_per_pixel = 600
     remat_above = 2**19
@@ -75,7 +58,7 @@ class Conv4(_Staged):
         return _FOUR_BLOCKS
 
     @nn.nowrap
-    def stage(self, name: str, x: Any) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)
         return getattr(nn, self.activation)(layer(x))
 
@@ -89,9 +72,9 @@ class _Block12(nn.Module):
     convolution: str
 
     @nn.compact
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: PyTree) -> jax.Array:
         layer = functools.partial(ConvNorm, self.features, convolution=self.convolution)
-        shortcut = layer(size=1, name="shortcut")(getattr(x, "pixels", x))
+        shortcut = layer(size=1, name="shortcut")(x.pixels if isinstance(x, Patches) else x)
         y = nn.leaky_relu(layer(name="conv1")(x))
         y = nn.leaky_relu(layer(name="conv2")(y))
         return layer(name="conv3")(y) + shortcut
@@ -107,7 +90,7 @@ class ResNet12(_Staged):
         return _FOUR_BLOCKS
 
     @nn.nowrap
-    def stage(self, name: str, x: Any) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         block = _FOUR_BLOCKS.index(name)
         x = _Block12(self.filters << block, self.convolution, name=name)(x)
         return nn.leaky_relu(max_pool(x) if block < 3 else x)
@@ -143,6 +126,7 @@ class _Residual(nn.Module):
         return nn.relu(x + y)
 
 
+@says(_NAMED_BY_DEPTH)
 class ResNet(_Staged):
     """The ImageNet ResNets of He et al. (2016). The defaults give ResNet-18."""
 
@@ -152,7 +136,7 @@ class ResNet(_Staged):
     bottleneck: bool = False
 
     @nn.nowrap
-    def prepare(self, images: jax.Array) -> Any:
+    def prepare(self, images: jax.Array) -> Patches:
         return patches(images, size=7, stride=2)
 
     @nn.nowrap
@@ -160,7 +144,7 @@ class ResNet(_Staged):
         return ["stem", *_residual_plan(self.filters, self.depths)]
 
     @nn.nowrap
-    def stage(self, name: str, x: Any) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         if name == "stem":
             return relu_overlapping_pool(ConvNorm(self.filters, 7, 2, self.convolution, name=name)(x))
         width, stride = _residual_plan(self.filters, self.depths)[name]
@@ -181,10 +165,11 @@ class _PreActivated(nn.Module):
         return x + Conv(self.features, convolution=self.convolution, name="conv2")(y)
 
 
+@says(_NAMED_BY_DEPTH)
 class WideResNet(_Staged):
     """WRN-28-10 (Zagoruyko and Komodakis, 2016), without dropout."""
 
-    filters: int = 160
+    filters: Filters = 160
     depths: Sequence[int] = (4, 4, 4)
     bytes_per_pixel = 50_000
     remat_above = 2**13
@@ -194,9 +179,24 @@ class WideResNet(_Staged):
         return ["stem", *_residual_plan(self.filters, self.depths), "norm"]
 
     @nn.nowrap
-    def stage(self, name: str, x: Any) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         if name == "stem":
             return Conv(16, convolution=self.convolution, name=name)(x)
         if name == "norm":
             return nn.relu(Norm(name=name)(x))
         return _PreActivated(*_residual_plan(self.filters, self.depths)[name], self.convolution, name=name)(x)
+
+
+BACKBONES: Table[Backbone] = Table(
+    "model",
+    {
+        "conv4": Conv4,
+        "resnet12": ResNet12,
+        "resnet18": ResNet,
+        "resnet34": functools.partial(ResNet, depths=(3, 4, 6, 3)),
+        "resnet50": functools.partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True),
+        "wrn28_10": WideResNet,
+        "dinov2_small": Dinov2,
+    },
+    shares=False,  # A field of a user's that is called `head` or `norm` means something else.
+)

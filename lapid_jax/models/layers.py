@@ -10,25 +10,26 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from lapid_jax import backend
 from lapid_jax.errors import choose
-from lapid_jax.models import kernels
-from lapid_jax.models.convolution import Patches, lax_conv, matmul_conv, output_size
-from lapid_jax.models.pooling import max_pool
+from lapid_jax.kernels import movement
+from lapid_jax.kernels.convolution import Patches, lax_conv, matmul_conv, output_size
+from lapid_jax.kernels.pooling import max_pool
 
 EPSILON = 1e-5
 Moments = tuple[jax.Array, jax.Array]
 
 
 def _convolution(method: str) -> Callable[[jax.Array, jax.Array, int], jax.Array]:
-    fastest = matmul_conv if jax.default_backend() == "cpu" else lax_conv
-    return choose("convolution", method, {"auto": fastest, "matmul": matmul_conv, "lax": lax_conv})
+    chosen = backend.current().convolution if method == "auto" else method
+    return choose("convolution", chosen, {"matmul": matmul_conv, "lax": lax_conv})
 
 
 def _moments(x: jax.Array) -> Moments:
     height, width, batch, channels = x.shape
     rows = x.reshape(height * width, batch * channels)
     mean, square = (
-        kernels.unfused(lambda v: v.reshape(batch, channels).mean(0), values.mean(0))
+        movement.unfused(lambda v: v.reshape(batch, channels).mean(0), values.mean(0))
         for values in (rows, rows * rows)
     )
     return mean, jnp.maximum(square - mean * mean, 0)
@@ -37,7 +38,7 @@ def _moments(x: jax.Array) -> Moments:
 def _affine(x: jax.Array, factor: jax.Array, shift: jax.Array) -> jax.Array:
     height, width, batch, _ = x.shape
     # Tiled beforehand, the loop over a pixel's N·C values needs no remainder and vectorises.
-    factor, shift = (kernels.unfused(lambda v: jnp.tile(v, batch), v) for v in (factor, shift))
+    factor, shift = (movement.unfused(lambda v: jnp.tile(v, batch), v) for v in (factor, shift))
     return (x.reshape(height * width, -1) * factor + shift).reshape(x.shape)
 
 
@@ -62,7 +63,7 @@ class Conv(nn.Module):
     size: int = 3
     stride: int = 1
     convolution: str = "auto"
-    """`"matmul"`, `"lax"`, or `"auto"` for matrix products on CPU and `lax` elsewhere."""
+    """`"matmul"`, `"lax"`, or `"auto"` for the back end's choice."""
 
     def _kernel(self, x: jax.Array | Patches) -> jax.Array:
         channels = (x.pixels if isinstance(x, Patches) else x).shape[-1]

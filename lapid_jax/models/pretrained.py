@@ -1,20 +1,21 @@
 """Pretrained backbones from Hugging Face, or from a folder holding the same `model.safetensors`."""
 
+import hashlib
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
 from lapid_jax.errors import UserError
+from lapid_jax.weights import Arrays, Weights
 
 WEIGHTS_FILE = "model.safetensors"
 MEAN, STD, IMAGE_SIZE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224
 """The input that all of these weights expect."""
 
-Flat = dict[str, np.ndarray]
 _RESNETS = {(8, False): "resnet18", (16, False): "resnet34", (16, True): "resnet50"}
 _NORM_PARTS = {
     "weight": ("backbone", "scale"),
@@ -28,8 +29,10 @@ class Pretrained(NamedTuple):
     """A name in `BACKBONES`, and its `"backbone"` parameters and `"stats"`."""
 
     name: str
+    revision: str
+    """The commit on Hugging Face, or a folder's checksum."""
     backbone: str
-    weights: dict[str, Any]
+    weights: Weights
 
 
 def _locate(source: str) -> Path:
@@ -55,7 +58,7 @@ def _locate(source: str) -> Path:
         ) from error
 
 
-def _resnet(tensors: Flat) -> tuple[str, Flat]:
+def _resnet(tensors: Arrays) -> tuple[str, Arrays]:
     layers = {"stem": ("conv1", "bn1")}
     for name in tensors:
         if match := re.fullmatch(r"(layer(\d)\.(\d+))\.(?:conv(\d)|downsample\.0)\.weight", name):
@@ -73,7 +76,7 @@ def _resnet(tensors: Flat) -> tuple[str, Flat]:
     return _RESNETS[sum(name.endswith("/conv1") for name in layers), "block1_0/conv3" in layers], flat
 
 
-def _dinov2(tensors: Flat) -> tuple[str, Flat]:
+def _dinov2(tensors: Arrays) -> tuple[str, Arrays]:
     positions, projection = (
         tensors["embeddings.position_embeddings"][0],
         "embeddings.patch_embeddings.projection",
@@ -116,5 +119,11 @@ def load_pretrained(source: str) -> Pretrained:
             f"{path} is not a whole timm ResNet-18, 34 or 50, or DINOv2-small ({error})"
         ) from error
     arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in flat.items()}
-    name = Path(source).absolute().name if Path(source).is_dir() else source
-    return Pretrained(name, backbone, {"stats": {}} | traverse_util.unflatten_dict(arrays, sep="/"))
+    name, revision = source, path.parent.name
+    if Path(source).is_dir():
+        with path.open("rb") as file:
+            name, revision = (
+                Path(source).absolute().name,
+                f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}",
+            )
+    return Pretrained(name, revision, backbone, {"stats": {}} | traverse_util.unflatten_dict(arrays, sep="/"))

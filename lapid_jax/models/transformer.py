@@ -1,14 +1,14 @@
 """DINOv2's small vision transformer (Oquab et al., 2023), for its pretrained weights."""
 
 import math
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lapid_jax.models.backbones import Backbone
+from lapid_jax.models.base import Backbone, Filters
+from lapid_jax.settings import Traits, says
 
 _PATCH = 14
 _TRAINED_GRID = 37
@@ -30,9 +30,8 @@ class _Block(nn.Module):
         batch, tokens, width = x.shape
 
         def dense(name: str, features: int, values: jax.Array) -> jax.Array:
-            return nn.Dense(features, name=name)(values.reshape(batch * tokens, -1)).reshape(
-                batch, tokens, -1
-            )
+            rows = values.reshape(batch * tokens, -1)
+            return nn.Dense(features, name=name)(rows).reshape(batch, tokens, -1)
 
         y = nn.LayerNorm(name="norm1")(x)
         query, key, value = (
@@ -47,16 +46,17 @@ class _Block(nn.Module):
         return x + y * self.param("scale2", nn.initializers.ones, (width,))
 
 
+@says(Traits(ignores=("model.convolution", "extra.depth")))
 class Dinov2(Backbone):
     """ViT-S/14. The feature is the class token. It has no batch statistics."""
 
-    filters: int = 384
+    filters: Filters = 384
     depth: int = 12
     smallest_image = _PATCH
     bytes_per_pixel = 3000
 
     @nn.nowrap
-    def prepare(self, images: jax.Array) -> Any:
+    def prepare(self, images: jax.Array) -> jax.Array:
         batch, size, _, channels = images.shape
         grid = size // _PATCH
         cells = images[:, : grid * _PATCH, : grid * _PATCH].reshape(
@@ -65,13 +65,12 @@ class Dinov2(Backbone):
         return cells.transpose(0, 1, 3, 2, 4, 5).reshape(batch, grid * grid, -1)
 
     @nn.compact
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         small, width = nn.initializers.normal(0.02), self.filters
         grid = self.param("positions", small, (_TRAINED_GRID, _TRAINED_GRID, width))
         resize = _bicubic(_TRAINED_GRID, math.isqrt(x.shape[1]))
-        x = nn.Dense(width, name="embed")(x) + jnp.einsum("ah,bw,hwc->abc", resize, resize, grid).reshape(
-            -1, width
-        )
+        positions = jnp.einsum("ah,bw,hwc->abc", resize, resize, grid).reshape(-1, width)
+        x = nn.Dense(width, name="embed")(x) + positions
         token = self.param("class_token", small, (width,))
         x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, width)), x], axis=1)
         for index in range(self.depth):

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from lapid_jax.controller import pid
 from lapid_jax.inner_loop import adapt
-from lapid_jax.models.heads import HEADS, Arrays, balanced_loss, unit
+from lapid_jax.models.heads import HEADS, balanced_loss, unit
+from lapid_jax.weights import Params
 
 
 class Recipe(NamedTuple):
@@ -24,7 +25,7 @@ class FrozenHead(NamedTuple):
 
     centre: jax.Array
     log_scale: jax.Array
-    params: Arrays
+    params: Params
 
     def logits(self, features: jax.Array) -> jax.Array:
         """A row of class scores for each row of features."""
@@ -42,7 +43,7 @@ def fit_head(features: jax.Array, labels: jax.Array, ways: int, recipe: Recipe) 
         centre, jnp.log(recipe.scale), HEADS["cosine"].start({}, unit(directions - centre, 1), one_hot)
     )
 
-    def loss(params: Arrays) -> jax.Array:
+    def loss(params: Params) -> jax.Array:
         # Summed over classes, so that each class's vector moves alike however many there are.
         return ways * balanced_loss(head._replace(params=params).logits(features), one_hot)
 

@@ -19,12 +19,12 @@ from lapid_jax.data.classes import image_files, own_classes
 from lapid_jax.data.images import ImageShape, Picture, as_picture, read_images, unreadable
 from lapid_jax.data.tree import Tree
 from lapid_jax.errors import UserError, some
+from lapid_jax.learners.classifier import Classifier
+from lapid_jax.learners.views import Views
 from lapid_jax.models import pretrained
 from lapid_jax.predict.frozen import Recipe, fit_head
-from lapid_jax.problems.classifier import Classifier
-from lapid_jax.problems.views import Views
 from lapid_jax.training import runtime
-from lapid_jax.training.trained import load_trained, shapes_of
+from lapid_jax.training.trained import load_trained
 
 DEFAULT_WEIGHTS = "facebook/dinov2-small"
 MAX_SUPPORT_IMAGES = 100_000
@@ -140,14 +140,13 @@ def support_classes(support: str | os.PathLike[str]) -> Iterator[Mapping[str, Se
             "the support must be one folder of class folders, or a dict from class name to images"
         )
     tree = Tree.scan(Path(support))
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            yield own_classes(tree, Path(scratch))[0]
-        except UserError as error:
-            raise UserError(tree.as_given(str(error))) from error
+    with tempfile.TemporaryDirectory() as scratch, tree.named_as_given():
+        yield own_classes(tree, Path(scratch))[0]
 
 
-def _learn(classes: Mapping[str, Sequence[Picture]], run: Any, weights: Any) -> Predictor:
+def _learn(
+    classes: Mapping[str, Sequence[Picture]], run: str | Path | None, weights: str | Path | None
+) -> Predictor:
     if len(classes) < 2:
         raise UserError(f"the support set needs at least two classes, and has {some(classes) or 'none'}")
     if empty := [name for name, pictures in classes.items() if not pictures]:
@@ -196,14 +195,14 @@ def _fit_pretrained(
 
 def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int) -> tuple[ImageShape, Any]:
     trained = load_trained(source)
-    config = trained.config
+    config = override(trained.config)
     if not trained.record["seen"]["train"]:
         raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
-    model = trained.models(shapes_of(functools.partial(as_trained.init, ways=config.episode.ways)))[0]
+    model = trained.models(jax.eval_shape(lambda: as_trained.init(jax.random.key(0), config.episode.ways)))[0]
     # Queries never share statistics. A head that does not start at the class means gives way to one that does:
     # a learned one has fixed labels, and the steps from zero are sized for the class count of training.
-    new_head = config.model.head in ("learned", "zero")
+    new_head = not as_trained.head.starts_fitted
     changes = {
         "rule.noise": 0,
         "model.norm": "support" if config.model.norm == "batch" else config.model.norm,
@@ -212,7 +211,7 @@ def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int
     classifier = Classifier.from_config(override(config, changes))
     if new_head:
         model["head"] = classifier.head.init(jax.random.key(0), 0, ways)
-    views = Views.from_config(config)
+    views = Views.read(config)
     most = MAX_ADAPTATION_BYTES // (
         views.number * classifier.shape.size**2 * classifier.backbone.bytes_per_pixel
     )

@@ -2,26 +2,55 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from lapid_jax.config import call_with
-from lapid_jax.data import augmentation, episodes
-from lapid_jax.data.classes import benchmarks
-from lapid_jax.data.episodes import Episode
-from lapid_jax.data.sources import SOURCES, open_data, open_given
-from lapid_jax.data.store import Split
+from lapid_jax.data import episodes
+from lapid_jax.data.augmentation import Augmentation
+from lapid_jax.data.classes import SPLITS
+from lapid_jax.data.episodes import Episode, Episodes
+from lapid_jax.data.images import Pixels
+from lapid_jax.data.sources import Data, Division, source_of
+from lapid_jax.data.store import Split, pooled
 from lapid_jax.errors import UserError
+from lapid_jax.learners.adaptation import InnerLoop, MultiStepLoss, blend_step_losses
+from lapid_jax.learners.classifier import Classifier, Network
+from lapid_jax.learners.inspection import features_and_gains, spectrum_watch
+from lapid_jax.learners.views import Views
+from lapid_jax.models import BACKBONES
 from lapid_jax.models.heads import init_linear
-from lapid_jax.problems.adaptation import blend_step_losses
-from lapid_jax.problems.base import Outcome, Problem, Seen, Tasks, Weights
-from lapid_jax.problems.classifier import Classifier
-from lapid_jax.problems.inspection import features_and_gains, spectrum_watch
-from lapid_jax.problems.views import Views
+from lapid_jax.outer.base import Outcome
+from lapid_jax.outer.descent import Descent
+from lapid_jax.problems.base import Problem, Seen, Tasks
+from lapid_jax.run_settings import Scoring
+from lapid_jax.settings import Change, Group, Traits, says, setting
+from lapid_jax.weights import Weights
+
+
+@dataclass(frozen=True)
+class _Episodic(Group, section="train"):
+    protocol: str = setting(
+        "standard",
+        "How episodes are drawn and scored",
+        Change.EVALUATION,
+        choices=("standard", "released"),
+        key="protocol",
+    )
+    ways: int = setting(0, "Classes of a training episode; 0 is episode.ways", low=0, high=1000)
+    multi_step_loss: MultiStepLoss = 0.0
+    log_spectra: bool = setting(False, "Log the spectra of inner gradients and updates", Change.FREELY)
+
+
+@dataclass(frozen=True)
+class _Batches(Group, section="train"):
+    batch_size: int = setting(32, "Images in each of a step's meta_batch parts", low=1)
+
+
+_USES = (Data, Pixels, Augmentation, Episodes, Network, InnerLoop, Descent, _Episodic, Views)
 
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -35,71 +64,49 @@ def _nearest_pixels(task: Episode) -> jax.Array:
     return jnp.mean(task.support_labels[closeness.argmax(1)] == task.query_labels)
 
 
-def _varied(config: ConfigDict, task: Episode) -> Episode:
-    """A training task with its rotations and augmentation applied."""
-    halves = []
-    keys = jax.random.split(jax.random.wrap_key_data(task.noise))
-    for key, images, labels in zip(
-        keys, (task.support, task.query), (task.support_labels, task.query_labels), strict=True
-    ):
-        if config.data.rotations:
-            images = augmentation.rotate(images, task.turns[labels])
-        if config.data.augment:
-            images = augmentation.mirror_and_shift(key, images)
-        if config.data.warp:
-            images = augmentation.warp(jax.random.fold_in(key, 2), images, config.data.warp)
-        halves.append(images)
-    return task._replace(support=halves[0], query=halves[1])
-
-
-def _open(config: ConfigDict, classifier: Classifier) -> dict[str, Split]:
-    data = config.data
-    if data.name in SOURCES:
-        given = call_with(SOURCES[data.name], data, config.extra)
-        return open_given(data.name, given, classifier.shape, data.split_seed, config.episode.ways)
-    return open_data(data.name, data.path, classifier.shape, data.split_seed, config.episode.ways)
-
-
-def classification(
-    config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = ("train", "val", "test")
-) -> Problem:
-    """Meta-learning on episodes.
-
-    Args:
-        config: The run's config.
-        seen: Kept out of every later split.
-        splits: Those that will be used, and so must be large enough.
-    """
-    classifier, views = Classifier.from_config(config), Views.from_config(config)
-    ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
-    released, fade = config.protocol == "released", config.train.multi_step_loss
-    if released and config.model.norm != "batch":
+def _episodic(
+    config: ConfigDict, seen: Seen, splits: Collection[str], drawn: Collection[str]
+) -> tuple[Problem, Classifier, Split]:
+    """The problem, with episodes of the `drawn` splits; its classifier; and its training images."""
+    classifier, settings, views = Classifier.from_config(config), _Episodic.read(config), Views.read(config)
+    shape, augmentation, scored_split = (
+        Episodes.read(config),
+        Augmentation.read(config),
+        Scoring.read(config).split,
+    )
+    ways, train_ways, fade = shape.ways, settings.ways or shape.ways, settings.multi_step_loss
+    released = settings.protocol == "released"
+    if released and classifier.norm != "batch":
         raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
-    train_ways = config.train.ways or ways
     if train_ways < 2:
         raise UserError("train.ways must be at least 2, or 0 for episode.ways")
-    if train_ways != ways and config.model.head == "learned":
+    if train_ways != ways and not classifier.head.any_ways:
         raise UserError(
             "a learned head has a fixed number of classes, so train.ways cannot differ from episode.ways"
         )
-    data = _open(config, classifier)
-    trained_on, chosen_on = (set((seen or {}).get(name, ())) for name in ("train", "val"))
+    source = source_of(config)
+    data = source.open(classifier.shape, Division(Data.read(config).split_seed, ways))
+    trained_on, chosen_on = set(seen.get("train", ())), set(seen.get("val", ()))
+    if source.splits_are_ours and "train" not in splits and not trained_on >= set(data["train"].names):
+        # The weights were trained on other data, so only classes that validate here need holding back.
+        data["test"] = pooled([data[name] for name in SPLITS if name == "test" or name not in splits])
     barred = {"train": set(), "val": trained_on, "test": trained_on | chosen_on}
     usable = {name: split.without(barred[name]) for name, split in data.items()}
-    # Files that only number their classes hide the names, but the benchmark's list still has them.
-    listed = benchmarks().get(config.data.name) or {name: split.names for name, split in data.items()}
+    listed = source.official or {name: split.names for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
         count = train_ways if name == "train" else ways
-        episodes.check_split(usable[name], name, count, shots + queries)
-        rotations = config.data.rotations and name == "train"
+        episodes.check_split(usable[name], name, count, shape.shots + shape.queries)
+        rotations = augmentation.rotations and name == "train"
 
         def draw(key: jax.Array) -> Episode:
-            return episodes.draw_episode(key, usable[name], count, shots, queries, rotations, released)
+            return episodes.draw_episode(
+                key, usable[name], count, shape.shots, shape.queries, rotations, released
+            )
 
         return Tasks(draw, usable[name].images, episodes.load)
 
-    def outputs(weights: Weights, task: Episode, every_step: bool) -> jax.Array:
+    def outputs(weights: Weights, task: Episode, every_step: bool, views: Views = views) -> jax.Array:
         viewed = task._replace(
             support=views.of(task.support),
             support_labels=views.labels(task.support_labels),
@@ -108,55 +115,64 @@ def classification(
         return views.merge(classifier.query_logits(weights, viewed, ways, every_step))
 
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
-        logits = classifier.query_logits(
-            weights, _varied(config, task), train_ways, fade > 0 and jnp.less(progress, fade)
-        )
+        every_step = fade > 0 and jnp.less(progress, fade)
+        logits = classifier.query_logits(weights, augmentation.of(task), train_ways, every_step)
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways)).mean(1)
         return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
 
-    watched = config.train.log_spectra and config.rule.steps
-    scored, whole = usable[config.eval.split], data[config.eval.split]
-    return Problem(
+    watched = settings.log_spectra and classifier.adaptation.steps
+    scored, whole = usable[scored_split], data[scored_split]
+    problem = Problem(
         metric="accuracy",
         higher_is_better=True,
-        tasks={name: tasks(name) for name in splits},
+        tasks={name: tasks(name) for name in drawn},
         init=functools.partial(classifier.init, ways=ways),
         loss=loss,
         outputs=outputs,
+        validation_outputs=functools.partial(outputs, views=Views()),
         score=lambda logits, task: _accuracy(logits, task.query_labels),
         references={"pixel_nearest_neighbour": _nearest_pixels},
-        inspect=functools.partial(features_and_gains, classifier, scored, ways, shots),
-        watch=spectrum_watch(classifier, data["train"], ways, shots) if watched else None,
+        inspect=functools.partial(features_and_gains, classifier, scored, ways, shape.shots),
+        watch=spectrum_watch(classifier, data["train"], ways, shape.shots) if watched else None,
         protocol={
-            "data": config.data.name,
-            "ways": ways,
-            "shots": shots,
-            "queries": queries,
+            "name": settings.protocol,
+            **vars(shape),
             "classes": len(scored.names),
             "images": int(scored.counts.sum()),
             "digest": scored.digest,
             "seen_classes_left_out": len(whole.names) - len(scored.names),
-            "contaminated": bool(
-                barred[config.eval.split] & (set(listed[config.eval.split]) - set(whole.names))
-            ),
+            "contaminated": bool(barred[scored_split] & (set(listed[scored_split]) - set(whole.names))),
+            "overlaps_imagenet": source.overlaps_imagenet,
             "distinct_classes": not released,
             "views": views.number,
-            "normalisation": config.model.norm,
-            "transductive": config.model.norm == "batch",
+            "normalisation": classifier.norm,
+            "transductive": classifier.norm == "batch",
         },
         classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
         digest=data["train"].digest + data["val"].digest,
+        ensemble=5 if released else 1,
+        fixed=("stats/*",),
+        backbone=BACKBONES.title(config),
     )
+    return problem, classifier, data["train"]
 
 
-def supervised(
-    config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = ("train", "val", "test")
-) -> Problem:
+@says(Traits(uses=_USES))
+def classification(config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = SPLITS) -> Problem:
+    """Meta-learning on episodes. Classes `seen` are kept out of later splits, and `splits` will be used."""
+    if "train" in splits and Network.read(config).norm == "frozen" and not config.model.init_from:
+        raise UserError(
+            "model.norm=frozen needs stored statistics: set model.init_from to pre-trained weights"
+        )
+    return _episodic(config, seen or {}, splits, splits)[0]
+
+
+@says(Traits(uses=(*_USES, _Batches), ignores=("train.ways", "train.multi_step_loss", "rule.first_order")))
+def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = SPLITS) -> Problem:
     """Ordinary classification of all training classes, validated and tested on episodes."""
-    episodic = classification(config, seen, set(splits) - {"train"})
-    classifier = Classifier.from_config(config)
-    train = _open(config, classifier)["train"]
-    if config.data.rotations or config.model.head == "learned":
+    episodic, classifier, train = _episodic(config, seen or {}, splits, set(splits) - {"train"})
+    augmentation = Augmentation.read(config)
+    if augmentation.rotations or not classifier.head.any_ways:
         raise UserError(
             "supervised training needs data.rotations=false, and a model.head other than 'learned'"
         )
@@ -171,7 +187,7 @@ def supervised(
 
     def loss(weights: Weights, batch: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
         features, stats = classifier.encode(
-            weights["backbone"], classifier.prepare(_varied(config, batch).support)
+            weights["backbone"], classifier.prepare(augmentation.of(batch).support)
         )
         logits = classifier.head.logits(weights["head"], weights["classes"], features)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.support_labels)
@@ -179,9 +195,6 @@ def supervised(
             _accuracy(logits, batch.support_labels), stats if "stats" in weights else None
         )
 
-    def draw(key: jax.Array) -> Any:
-        return episodes.draw_batch(key, train, config.train.batch_size)
-
-    return episodic._replace(
-        init=init, loss=loss, tasks={**episodic.tasks, "train": Tasks(draw, train.images, episodes.load)}
-    )
+    draw = functools.partial(episodes.draw_batch, split=train, size=_Batches.read(config).batch_size)
+    tasks = {**episodic.tasks, "train": Tasks(draw, train.images, episodes.load)}
+    return episodic._replace(init=init, loss=loss, tasks=tasks, fixed=())

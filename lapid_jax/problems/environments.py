@@ -1,13 +1,13 @@
 """Environments as pure functions, and batched rollouts of a Gaussian policy in them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from lapid_jax.models.perceptron import perceptron
-from lapid_jax.problems.adaptation import Params
+from lapid_jax.weights import Params, PyTree
 
 DISCOUNT = 0.99
 
@@ -15,28 +15,24 @@ DISCOUNT = 0.99
 class Environment(NamedTuple):
     """A family of tasks. The state is any pytree, and holds whatever the task hides."""
 
-    reset: Callable[[jax.Array, jax.Array], tuple[Any, jax.Array]]
+    reset: Callable[[jax.Array, jax.Array], tuple[PyTree, jax.Array]]
     """`reset(task_key, rollout_key)` gives `(state, observation)`. The first key alone decides the task."""
-    step: Callable[[jax.Array, Any, jax.Array], tuple[Any, jax.Array, jax.Array, jax.Array]]
+    step: Callable[[jax.Array, PyTree, jax.Array], tuple[PyTree, jax.Array, jax.Array, jax.Array]]
     """`step(key, state, action)` gives `(state, observation, reward, done)`."""
     actions: int
     horizon: int
 
 
-def _reset_navigation(task_key: jax.Array, rollout_key: jax.Array) -> tuple[Any, jax.Array]:
+def _reset_navigation(task_key: jax.Array, rollout_key: jax.Array) -> tuple[PyTree, jax.Array]:
     start = jnp.zeros(2)
     return (start, jax.random.uniform(task_key, (2,), minval=-0.5, maxval=0.5)), start
 
 
-def _step_navigation(key: jax.Array, state: Any, action: jax.Array) -> Any:
+def _step_navigation(key: jax.Array, state: PyTree, action: jax.Array) -> PyTree:
     position, goal = state
     position += 0.1 * action.clip(-1, 1)
-    return (
-        (position, goal),
-        position,
-        -jnp.linalg.norm(position - goal),
-        jnp.all(jnp.abs(position - goal) < 0.01),
-    )
+    arrived = jnp.all(jnp.abs(position - goal) < 0.01)
+    return (position, goal), position, -jnp.linalg.norm(position - goal), arrived
 
 
 ENVIRONMENTS = {"navigation": Environment(_reset_navigation, _step_navigation, actions=2, horizon=100)}
@@ -82,9 +78,12 @@ def surrogate(params: Params, rollouts: Rollouts) -> jax.Array:
 
 def _advantages(rollouts: Rollouts) -> jax.Array:
     """Discounted returns less a linear baseline in state and time, standardised."""
-    _, returns = jax.lax.scan(
-        lambda later, r: (r + DISCOUNT * later,) * 2, 0 * rollouts.rewards[0], rollouts.rewards, reverse=True
-    )
+
+    def discount(later: jax.Array, reward: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total = reward + DISCOUNT * later
+        return total, total
+
+    _, returns = jax.lax.scan(discount, 0 * rollouts.rewards[0], rollouts.rewards, reverse=True)
     state, time = rollouts.observations.clip(-10, 10), jnp.indices(returns.shape)[0, ..., None] / 100
     features = jnp.concatenate([state, state**2, time ** jnp.arange(4)], -1) * rollouts.alive[..., None]
     flat = features.reshape(returns.size, -1)
@@ -106,7 +105,7 @@ def roll_out(
     reset_key, step_key, action_key = jax.random.split(key, 3)
     start = jax.vmap(environment.reset, (None, 0))(task_key, jax.random.split(reset_key, count))
 
-    def step(carry: Any, random: Any) -> Any:
+    def step(carry: PyTree, random: PyTree) -> PyTree:
         (state, observation), alive = carry
         keys, noise = random
         mean, log_std = distribution = policy(params, observation)

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from lapid_jax.errors import choose
-from lapid_jax.models.perceptron import init_perceptron, perceptron
-from lapid_jax.problems.adaptation import Adaptation, Params, blend_step_losses
-from lapid_jax.problems.base import Outcome, Problem, Seen, Tasks, Weights
+from lapid_jax.learners.adaptation import Adaptation, InnerLoop, MultiStepLoss, blend_step_losses
+from lapid_jax.models.perceptron import Perceptron, init_perceptron, perceptron
+from lapid_jax.outer.base import Outcome
+from lapid_jax.outer.descent import Descent
+from lapid_jax.problems.base import Problem, Seen, Tasks
+from lapid_jax.settings import Change, Group, Traits, says, setting
+from lapid_jax.weights import Arrays, Params, Weights
 
 Sampler = Callable[[jax.Array, int], tuple[jax.Array, jax.Array]]
 """From a key and a count to that many inputs and targets of one task, as `(count, width)` arrays."""
@@ -47,20 +51,30 @@ def squared_error(predictions: jax.Array, targets: jax.Array) -> jax.Array:
     return jnp.mean((predictions - targets) ** 2)
 
 
+@dataclass(frozen=True)
+class _Tasks(Group, section="episode"):
+    name: str = setting(
+        "sinusoid", "The family of functions", Change.EVALUATION, choices=SAMPLERS, key="data.name"
+    )
+    shots: int = setting(1, "Support points", Change.EVALUATION, low=1, high=1000)
+    queries: int = setting(15, "Query points of a training task", low=1, high=1000)
+    multi_step_loss: MultiStepLoss = 0.0
+
+
+@says(Traits(uses=(_Tasks, Perceptron, InnerLoop, Descent), ignores=("train.muon", "data.placement")))
 def regression(
     config: ConfigDict,
     seen: Seen | None = None,
     splits: Collection[str] = (),
-    sampler: Sampler | None = None,
     loss_fn: Callable[[jax.Array, jax.Array], jax.Array] = squared_error,
 ) -> Problem:
     """A perceptron that adapts by `loss_fn`, is meta-trained by it, and is scored by squared error."""
-    sample = sampler or choose("regression task", config.data.name, SAMPLERS)
-    adaptation, shots, fade = (
+    settings, adaptation, hidden = (
+        _Tasks.read(config),
         Adaptation.from_config(config),
-        config.episode.shots,
-        config.train.multi_step_loss,
+        Perceptron.read(config).hidden,
     )
+    sample, shots, fade = SAMPLERS[settings.name], settings.shots, settings.multi_step_loss
 
     def draw(key: jax.Array, queries: int) -> Points:
         task_key, noise_key = jax.random.split(key)
@@ -69,11 +83,11 @@ def regression(
     def init(key: jax.Array) -> Weights:
         model_key, rule_key = jax.random.split(key)
         like = jax.eval_shape(lambda key: sample(key, 1), key)
-        params = init_perceptron(model_key, [like[0].shape[1], *config.model.hidden, like[1].shape[1]])
+        params = init_perceptron(model_key, [like[0].shape[1], *hidden, like[1].shape[1]])
         return {"backbone": params, "rule": adaptation.rule.init(rule_key, adaptation.adapted_part(params))}
 
     def outputs(weights: Weights, task: Points, every_step: bool) -> jax.Array:
-        def support_loss(params: Params, _: Any) -> tuple[jax.Array, None]:
+        def support_loss(params: Params, _: None) -> tuple[jax.Array, None]:
             return loss_fn(perceptron(params, task.inputs[:shots]), task.targets[:shots]), None
 
         def predict(params: Params) -> jax.Array:
@@ -96,7 +110,7 @@ def regression(
         losses = jax.vmap(loss_fn, (0, None))(predictions, task.targets[shots:])
         return blend_step_losses(losses, progress, fade), Outcome(score(predictions[-1], task))
 
-    def inspect(weights: Weights) -> dict[str, np.ndarray]:
+    def inspect(weights: Weights) -> Arrays:
         tasks = jax.vmap(lambda key: draw(key, 300))(jax.random.split(jax.random.key(0), 3))
         fits = jax.jit(jax.vmap(lambda task: outputs(weights, task, True)))(tasks)
         return jax.device_get({"inputs": tasks.inputs, "targets": tasks.targets, "fits": fits})
@@ -106,7 +120,7 @@ def regression(
         metric="mse",
         higher_is_better=False,
         tasks={
-            "train": Tasks(functools.partial(draw, queries=config.episode.queries)),
+            "train": Tasks(functools.partial(draw, queries=settings.queries)),
             "val": scored,
             "test": scored,
         },
@@ -115,5 +129,6 @@ def regression(
         outputs=outputs,
         score=score,
         inspect=inspect,
-        protocol={"data": config.data.name, "shots": shots, "queries": _SCORED_QUERIES},
+        protocol={"queries": _SCORED_QUERIES},
+        backbone="perceptron",
     )

@@ -5,10 +5,10 @@ import itertools
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from lapid_jax import run_folder
@@ -16,11 +16,12 @@ from lapid_jax.report.drawing import panels
 from lapid_jax.report.rows import Row
 from lapid_jax.report.summary import protocol_label
 from lapid_jax.text import printable
+from lapid_jax.weights import Arrays
 
 
 def _label(row: Row, apart_from: str = "") -> str:
     steps = row.results[0].settings["rule.steps"]
-    notes = [f"{steps} steps"] * (steps != row.results[0].trained["rule.steps"])
+    notes = [f"{steps} steps"] if steps != row.results[0].trained["rule.steps"] else []
     notes += [
         f"{key}={value}"
         for key, value in row.details.items()
@@ -40,7 +41,7 @@ def _scale(row: Row) -> tuple[str, float, str]:
     return (metric, 100, "accuracy (%)") if metric == "accuracy" else (metric, 1, metric)
 
 
-def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], None]) -> None:
+def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Axes, list[Row]], None]) -> None:
     """A panel for each task, backbone and protocol: only those scores can be compared."""
     groups = collections.defaultdict(list)
     for row in rows:
@@ -55,7 +56,7 @@ def _by_task(path: Path, rows: Sequence[Row], draw: Callable[[Any, list[Row]], N
             draw(axis, group)
 
 
-def _finish(axis: Any, metric: str) -> None:
+def _finish(axis: Axes, metric: str) -> None:
     axis.legend()
     if metric == "mse":
         axis.set_yscale("log")
@@ -64,7 +65,7 @@ def _finish(axis: Any, metric: str) -> None:
         axis.yaxis.set_minor_formatter(LogFormatter())
 
 
-def _bars(axis: Any, rows: list[Row]) -> None:
+def _bars(axis: Axes, rows: list[Row]) -> None:
     metric, factor, unit = _scale(rows[0])
     scores, intervals = ([factor * row.values(key).mean() for row in rows] for key in (metric, "ci95"))
     bars = axis.barh(
@@ -76,13 +77,13 @@ def _bars(axis: Any, rows: list[Row]) -> None:
             *zip(*published, strict=True),
             "D",
             color="C3",
-            label="published" + ", with other settings" * any(row.departures for row in rows),
+            label="published, with other settings" if any(row.departures for row in rows) else "published",
         )
         axis.legend(loc="lower right", frameon=True)
     axis.set(xlim=(0, 100) if metric == "accuracy" else None, ylim=(len(rows), -1), xlabel=unit)
 
 
-def _curves(axis: Any, rows: list[Row]) -> None:
+def _curves(axis: Axes, rows: list[Row]) -> None:
     metric, factor, unit = _scale(rows[0])
     for index, row in enumerate(rows):
         logs = [run_folder.read_metrics(result.folder) for result in row.results]
@@ -101,32 +102,32 @@ def _curves(axis: Any, rows: list[Row]) -> None:
     _finish(axis, metric)
 
 
-def _inner_steps(axis: Any, rows: list[Row]) -> None:
+def _inner_steps(axis: Axes, rows: list[Row]) -> None:
     metric, factor, unit = _scale(rows[0])
     for row in rows:
         axis.plot(factor * row.values("per_step").mean(0), marker="o", markersize=3, label=_label(row))
     if max(len(row.first["per_step"]) for row in rows) > 20:
         axis.set_xscale("symlog", linthresh=5)
-        axis.set_xticks(
-            [0, 1, 2, 3, 4, 5, 10, 20, 50, 100], ["0", "1", "2", "3", "4", "5", "10", "20", "50", "100"]
-        )
+        ticks = [0, 1, 2, 3, 4, 5, 10, 20, 50, 100]
+        axis.set_xticks(ticks, list(map(str, ticks)))
     else:
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     axis.set(xlabel="inner step", ylabel=unit)
     _finish(axis, metric)
 
 
-def _noise(axis: Any, rows: list[Row]) -> None:
+def _noise(axis: Axes, rows: list[Row]) -> None:
     """A line for each trained model, through its evaluations at each level of noise."""
     metric, factor, unit = _scale(rows[0])
     lines = collections.defaultdict(list)
     for row in rows:
         point = (factor * row.values(key).mean() for key in (metric, "ci95"))
         settings, trained = (s["rule.noise"] for s in (row.results[0].settings, row.results[0].trained))
-        label = _label(row, apart_from="rule.noise") + f", trained at {trained:g}" * bool(trained)
+        label = _label(row, apart_from="rule.noise") + (f", trained at {trained:g}" if trained else "")
         lines[label].append((settings, *point))
     for label, points in lines.items():
-        axis.errorbar(*zip(*sorted(points), strict=True), marker="o", markersize=3, capsize=2, label=label)
+        noise, scores, intervals = zip(*sorted(points), strict=True)
+        axis.errorbar(noise, scores, intervals, marker="o", markersize=3, capsize=2, label=label)
     levels = sorted({row.results[0].settings["rule.noise"] for row in rows})
     axis.set_xscale("symlog", linthresh=min(filter(None, levels), default=1), linscale=0.5)
     axis.set_xticks(levels, [f"{level:g}" for level in levels])
@@ -134,7 +135,7 @@ def _noise(axis: Any, rows: list[Row]) -> None:
     _finish(axis, metric)
 
 
-def _spectra(path: Path, runs: list[tuple[Row, list[dict[str, Any]]]]) -> None:
+def _spectra(path: Path, runs: list[tuple[Row, list[run_folder.LogLine]]]) -> None:
     """A row of panels for each run."""
     views = list(itertools.product(("average", "task"), ("mean", "variance")))
     with panels(path, len(views) * len(runs), len(views), (3.3, 2.9)) as axes:
@@ -149,23 +150,22 @@ def _spectra(path: Path, runs: list[tuple[Row, list[dict[str, Any]]]]) -> None:
         axes[0].legend()
 
 
-def _tsne(path: Path, runs: list[tuple[Row, Any]]) -> None:
+def _tsne(path: Path, runs: list[tuple[Row, Arrays]]) -> None:
     from sklearn.manifold import TSNE  # Slow to import, and only this needs it.
 
     with panels(path, len(runs), 4, (4, 4)) as axes:
         axes[0].figure.suptitle("One task's adapted queries")
         for axis, (row, arrays) in zip(axes, runs, strict=True):
             features = arrays["features"]
-            points = TSNE(perplexity=min(30, len(features) / 4), init="random", random_state=0).fit_transform(
-                features
-            )
+            embedding = TSNE(perplexity=min(30, len(features) / 4), init="random", random_state=0)
+            points = embedding.fit_transform(features)
             axis.scatter(
                 *points.T, c=arrays["labels"], cmap="tab10" if row.cell.ways <= 10 else "tab20", s=12
             )
             axis.set(title=f"{_label(row)}\n{_title(row)}", xticks=[], yticks=[])
 
 
-def _gains(path: Path, row: Row, arrays: Any) -> None:
+def _gains(path: Path, row: Row, arrays: Arrays) -> None:
     gains, layers = arrays["gains"].mean(0), [name.removeprefix("backbone/") for name in arrays["layers"]]
     with panels(path, 3, 3, (3.8, 1.6 + 0.2 * len(layers))) as axes:
         axes[0].figure.suptitle(f"{_label(row)}: mean gains over {len(arrays['gains'])} tasks; {_title(row)}")
@@ -177,7 +177,7 @@ def _gains(path: Path, row: Row, arrays: Any) -> None:
             axis.figure.colorbar(image)
 
 
-def _fit(axis: Any, task: Any) -> None:
+def _fit(axis: Axes, task: Arrays) -> None:
     """Along the first input and output."""
     x, y, fits = task["inputs"][:, 0], task["targets"][:, 0], task["fits"][..., 0]
     shots = len(x) - fits.shape[1]
@@ -194,12 +194,11 @@ def _fit(axis: Any, task: Any) -> None:
     axis.plot(x[:shots], y[:shots], "k^", label="support")
 
 
-def _trajectories(axis: Any, task: Any) -> None:
+def _trajectories(axis: Axes, task: Arrays) -> None:
     """In the first and last coordinates of the observation."""
     for name, colour in (("before", "0.75"), ("after", "C0")):
-        axis.plot(task[name][..., 0], task[name][..., -1], color=colour, linewidth=0.7)[0].set_label(
-            f"{name} adaptation"
-        )
+        lines = axis.plot(task[name][..., 0], task[name][..., -1], color=colour, linewidth=0.7)
+        lines[0].set_label(f"{name} adaptation")
     axis.set_aspect("equal", "datalim")
 
 

@@ -1,52 +1,29 @@
-"""Finds results, names their methods, and pools runs that differ only in their seed."""
+"""Finds results, and pools runs that differ only in their seed."""
 
 import collections
+import functools
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapid_jax import run_folder
-from lapid_jax.config import flatten, override, preset_changes
-from lapid_jax.configs.presets import PRESETS
-from lapid_jax.configs.tables import PUBLISHED, Cell
+from lapid_jax import run_folder, schema
+from lapid_jax.config import flatten, load_config, override
 from lapid_jax.errors import UserError
+from lapid_jax.papers import PUBLISHED, Cell
+from lapid_jax.presets import METHODS
+from lapid_jax.records import Results
 from lapid_jax.report.summary import protocol_label, shape_label
+from lapid_jax.settings import Values
 
-METHOD_NAMES = {
-    "lapid": "LA-PID",
-    "lapid++": "LA-PID++",
-    "lapid_no_d": "LA-PID without D",
-    "lapid_p": "LA-PID without I and D",
-    "lapid_no_i": "LA-PID without I",
-    "lapid_weights_only": "LA-PID, weight inputs",
-    "lapid_gradients_only": "LA-PID, gradient inputs",
-    "lapid_random_init": "LA-PID + Random Init",
-    "random_init": "Random Init",
-    "maml": "MAML",
-    "fomaml": "First-order MAML",
-    "layer_rates": "MAML++",
-    "meta_sgd": "Meta-SGD",
-    "alfa": "ALFA",
-    "modgrad": "ModGrad",
-    "modgrad_pid": "ModGrad + PID",
-    "anil": "ANIL",
-    "pid": "PID, fixed gains",
-    "protonet": "ProtoNet",
-    "class_means": "Class means",
-    "pretrain": "Pre-training + class means",
-    "baseline": "Baseline",
-    "baseline++": "Baseline++",
-    "finetune": "MAML + Finetune",
-    "l2tt": "L2TT (quoted)",
-}
+_PRESET_OF = {method.title: name for name, method in METHODS.items()}
+# These pick one sample among equals, or have a column of their own.
+_NO_DEPARTURE = ("seed", "eval.seed", "protocol", "code")
 _TRAINED = "trained with "
-_SCALE = ("train.steps", "model.filters", "model.activation", "model.init_from", "train.muon")
-_SCORING = ("eval.episodes", "eval.views")
-_AFTER_TRAINING = (*_SCORING, "eval.split")
+_AFTER_TRAINING = ("eval.episodes", "eval.views", "eval.split")
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +32,9 @@ class Result(NamedTuple):
     """One results file, with the flat settings of its evaluation and of its training."""
 
     folder: Path
-    content: dict[str, Any]
-    settings: dict[str, Any]
-    trained: dict[str, Any]
+    content: Results
+    settings: Values
+    trained: Values
 
 
 class Row(NamedTuple):
@@ -69,14 +46,14 @@ class Row(NamedTuple):
     """The settings that tell this row from others of the same cell and protocol."""
 
     @property
-    def first(self) -> dict[str, Any]:
+    def first(self) -> Results:
         """The first seed's results, for what all seeds share."""
         return self.results[0].content
 
     @property
     def method(self) -> str:
         """The method's usual name."""
-        return METHOD_NAMES.get(self.cell.method, self.cell.method)
+        return self.first["method"]
 
     @property
     def task(self) -> str:
@@ -95,62 +72,47 @@ class Row(NamedTuple):
         """Where there is a published figure, the settings in which this row differs from the paper's."""
         if not self.published:
             return []
-        paper = flatten(override({}, preset_changes(["paper", *{self.cell.method} & set(PRESETS)])))
-        ours = self.results[0].trained | {key: self.results[0].settings[key] for key in _SCORING}
-        return [
-            f"{key}={ours[key]}"
-            for key in dict.fromkeys([*_SCALE, *_SCORING, *PRESETS["paper"]])
-            if ours[key] != paper[key]
+        result, (trained, scored) = self.results[0], _paper_settings(self.cell)
+        ignored = schema.free_keys() | set(_NO_DEPARTURE)
+        if result.settings["eval.rates"]:  # The rate is then one of the results.
+            ignored.add("rule.learning_rate")
+        listed = [
+            f"{key}={value}"
+            for key, value in result.settings.items()
+            if key not in ignored and value != scored.get(key)
+        ]
+        return listed + [
+            f"{_TRAINED}{key}={value}"
+            for key, value in result.trained.items()
+            if key not in (*ignored, *_AFTER_TRAINING)
+            and value not in (trained.get(key), result.settings.get(key))
         ]
 
     def values(self, key: str) -> np.ndarray:
         """That entry of each seed's results, with NaN for a score that diverged."""
-        return np.array([result.content[key] for result in self.results], float)
+        return np.array([result.content.get(key, 0) for result in self.results], float)
 
 
-def _method(settings: Mapping[str, Any]) -> str:
-    rule, inputs = settings["rule.name"], set(settings["rule.inputs"])
-    head_only = all(pattern.startswith("head/") for pattern in settings["model.adapt"])
-    if settings["problem"] == "supervised":
-        tuned = "baseline++" if settings["model.head"] == "cosine" else "baseline"
-        return tuned if settings["rule.steps"] else "pretrain"
-    marks = {
-        "lapid": {
-            "lapid_random_init": not settings["train.learn_init"],
-            "lapid++": not settings["rule.accumulate"],
-            "lapid_p": settings["rule.terms"] == "p",
-            "lapid_no_d": settings["rule.terms"] == "pi",
-            "lapid_no_i": settings["rule.terms"] == "pd",
-            "lapid_weights_only": all(name.startswith("weight") for name in inputs),
-            "lapid_gradients_only": all(name.startswith("gradient") for name in inputs),
-        },
-        "modgrad": {"modgrad_pid": settings["rule.then_pid"]},
-        "sgd": {
-            "random_init": not settings["train.learn_init"],
-            "protonet": not settings["rule.steps"] and settings["model.head"] == "prototype",
-            "class_means": not settings["rule.steps"] and settings["model.head"] == "cosine",
-            "finetune": settings["eval.rates"],
-            "anil": head_only,
-            "fomaml": settings["rule.first_order"],
-            "maml": True,
-        },
-    }
-    return next((name for name, applies in marks.get(rule, {}).items() if applies), rule)
+@functools.cache
+def _paper_settings(cell: Cell) -> tuple[Values, Values]:
+    """Of a published cell's training, and of its evaluation."""
+    presets, changes = cell.training
+    trained = load_config(cell.data, changes, presets)
+    presets, changes = cell.scoring
+    return flatten(trained), flatten(override(trained, changes, presets))
 
 
 def _cell(result: Result) -> Cell:
-    settings, data = result.settings, result.trained["data.name"]
-    tested_on = "" if settings["data.name"] == data else settings["data.name"]
-    # Fine-tuning methods have no step count in the paper, so they take the tables' default.
-    steps = 5 if settings["eval.rates"] else settings["rule.steps"]
+    settings, data, method = result.settings, result.trained["data.name"], result.content["method"]
     return Cell(
         data,
         settings["model.name"],
-        _method(settings),
+        _PRESET_OF.get(method, method),
         settings["episode.shots"],
-        settings["episode.ways"],
-        tested_on,
-        steps,
+        settings.get("episode.ways", 5),
+        tested_on="" if settings["data.name"] == data else settings["data.name"],
+        # Fine-tuning methods have no step count in the paper, so they take the tables' default.
+        steps=5 if settings["eval.rates"] else settings["rule.steps"],
     )
 
 
@@ -159,46 +121,33 @@ def _result_files(path: Path) -> list[Path]:
         return [path]
     if not path.exists():
         raise UserError(f"{path} does not exist")
-    files = []
-    for config in (
-        [path / run_folder.CONFIG]
-        if (path / run_folder.CONFIG).exists()
-        else sorted(path.rglob(run_folder.CONFIG))
-    ):
-        if (config.parent / run_folder.RESULTS).exists():
+    files, own = [], path / run_folder.CONFIG
+    for folder in [path] if own.exists() else sorted(config.parent for config in path.rglob(own.name)):
+        if (folder / run_folder.RESULTS).exists():
             files += [
-                config.parent / run_folder.RESULTS,
-                *sorted(config.parent.glob(f"{run_folder.EVALUATIONS}/[!.]*.json")),
+                folder / run_folder.RESULTS,
+                *sorted(folder.glob(f"{run_folder.EVALUATIONS}/[!.]*.json")),
             ]
-        elif (config.parent / run_folder.METRICS).exists():
-            log.warning("left out %s, which has not finished", config.parent)
+        elif (folder / run_folder.METRICS).exists():
+            log.warning("left out %s, which has not finished", folder)
     return files
 
 
 def _read(path: Path) -> Result:
     folder = path.parent.parent if path.parent.name == run_folder.EVALUATIONS else path.parent
-    content = run_folder.read_json(path)
-    if "config" not in content:
-        raise UserError(f"{path} is not a results file")
-    settings = flatten(run_folder.from_stored_form(content["config"], path))
-    return Result(folder, content, settings, flatten(run_folder.read_config(folder)))
+    trained = run_folder.read_config(folder)
+    content, scored = run_folder.read_results(path, trained)
+    return Result(folder, content, flatten(scored), flatten(trained))
 
 
 def _identity(result: Result) -> dict[str, Any]:
     """All that pooled results share. A rate chosen on validation may differ by seed."""
-    free = (
-        run_folder.MACHINE_KEYS
-        | {"seed"}
-        | ({"rule.learning_rate"} if result.settings["eval.rates"] else set())
-    )
+    free = schema.free_keys() | {"seed", *(["rule.learning_rate"] if result.settings["eval.rates"] else [])}
     shared = {key: value for key, value in result.settings.items() if key not in free}
     # A launcher starts each seed from that seed's pre-training.
     shared["model.init_from"] = re.sub(r"seed\d+$", "seedN", shared["model.init_from"])
-    shared |= {
-        f"{_TRAINED}{key}": result.trained.get(key)
-        for key in shared
-        if key not in ("model.init_from", *_AFTER_TRAINING)
-    }
+    left_out = free | {"model.init_from", *_AFTER_TRAINING}
+    shared |= {_TRAINED + key: value for key, value in result.trained.items() if key not in left_out}
     return shared | {"data digest": result.content["protocol"]["digest"][:6]}
 
 
@@ -221,8 +170,12 @@ def collect(paths: Iterable[Path]) -> list[Row]:
     files = dict.fromkeys(file.resolve() for path in paths for file in _result_files(path))
     pools: dict[str, dict[int, Result]] = collections.defaultdict(dict)
     for result in map(_read, files):
-        # A copied folder is the same seed, not a second one.
-        pools[repr(_identity(result))].setdefault(result.settings["seed"], result)
+        pool, seed = pools[repr(sorted(_identity(result).items()))], result.settings["seed"]
+        # A copied folder is the same seed, not a second one. Scoring an older run again adds its episodes.
+        if seed not in pool or (
+            result.content["episode_scores"] and not pool[seed].content["episode_scores"]
+        ):
+            pool[seed] = result
     if not pools:
         raise UserError("found no finished run")
     alike = collections.defaultdict(list)
@@ -233,6 +186,8 @@ def collect(paths: Iterable[Path]) -> list[Row]:
     for (cell, _), groups in alike.items():
         identities = [_identity(results[0]) for results in groups]
         for results, own in zip(groups, identities, strict=True):
-            varying = [key for key in own if any(other.get(key) != own[key] for other in identities)]
+            varying = [
+                key for key in own if any(other.get(key, own[key]) != own[key] for other in identities)
+            ]
             rows.append(Row(results, cell, _telling(own, varying)))
     return rows

@@ -1,8 +1,8 @@
 """A result in words."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+
+from lapid_jax.settings import Values
 
 
 def format_score(metric: str, value: float | None, interval: float | None = None) -> str:
@@ -13,14 +13,15 @@ def format_score(metric: str, value: float | None, interval: float | None = None
     return " ± ".join(f"{100 * x:.2f}" if metric == "accuracy" else f"{x:.4g}" for x in numbers)
 
 
-def shape_label(protocol: Mapping[str, Any]) -> str:
+def shape_label(protocol: Values) -> str:
     """Such as `5-way 1-shot`."""
     ways = f"{protocol['ways']}-way " if "ways" in protocol else ""
     return f"{ways}{protocol['shots']}-shot"
 
 
-def protocol_label(protocol: Mapping[str, Any]) -> str:
+def protocol_label(protocol: Values) -> str:
     """The protocol's name, with all that sets a score apart from the standard one."""
+    left_out = protocol.get("seen_classes_left_out")
     notes = {
         "released (classes drawn with replacement)": protocol["name"] == "released",
         "standard": protocol["name"] == "standard",
@@ -31,21 +32,33 @@ def protocol_label(protocol: Mapping[str, Any]) -> str:
         "validation classes" if "ways" in protocol else "validation tasks": protocol["split"] == "val",
         f"pretrained {protocol['pretrained']}": protocol["pretrained"],
         "contaminated": protocol["contaminated"],
-        f"{protocol.get('seen_classes_left_out')} classes seen in training left out": protocol.get(
-            "seen_classes_left_out"
-        ),
+        f"{left_out} classes seen in training left out": left_out,
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 
 
-def describe(results: Mapping[str, Any]) -> str:
+def caveats(results: Values) -> list[str]:
+    """What went otherwise than the settings say."""
+    steps, planned = results["trained_steps"], results["config"]["train"]["steps"]
+    notes = {
+        f"skipped {results['skipped_steps']} of {steps} training steps": results["skipped_steps"],
+        f"adaptation diverged in {results.get('diverged')} of the episodes": results.get("diverged"),
+        f"unfinished: trained for {steps} of {planned} steps": steps < planned,
+        f"did not use the {' or '.join(results['started_afresh'])} of model.init_from": results[
+            "started_afresh"
+        ],
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def describe(results: Values) -> str:
     """What `lapid train` and `lapid evaluate` print."""
     metric, protocol = results["metric"], results["protocol"]
     steps = [format_score(metric, value) for value in results["per_step"]]
     unit = " %" if metric == "accuracy" else ""
     lines = [
-        f"{protocol['data']} {shape_label(protocol)}, {results['episodes']} {protocol['split']} episodes; "
-        f"protocol: {protocol_label(protocol)}",
+        f"{results['method']} on {protocol['data']} {shape_label(protocol)}, "
+        f"{results['episodes']} {protocol['split']} episodes; protocol: {protocol_label(protocol)}",
         f"{metric}: {format_score(metric, results[metric], results['ci95'])}{unit} (95% interval)",
         f"by inner step: {'  '.join(steps if len(steps) <= 12 else [*steps[:10], '…', steps[-1]])}",
     ]
@@ -53,10 +66,4 @@ def describe(results: Mapping[str, Any]) -> str:
         lines.append(
             f"pixel nearest neighbour: {format_score(metric, results['pixel_nearest_neighbour'])}{unit}"
         )
-    if results.get("diverged"):
-        lines.append(f"adaptation diverged in {results['diverged']} of the episodes")
-    if results["trained_steps"] < results["config"]["train"]["steps"]:
-        lines.append(
-            f"unfinished: trained for {results['trained_steps']} of {results['config']['train']['steps']} steps"
-        )
-    return "\n".join(lines)
+    return "\n".join([*lines, *caveats(results)])

@@ -3,27 +3,40 @@
 import csv
 import io
 from collections.abc import Sequence
+from pathlib import Path
 
 from lapid_jax import text
-from lapid_jax.configs.tables import PUBLISHED, QUOTED_ONLY
 from lapid_jax.errors import some
-from lapid_jax.report.rows import METHOD_NAMES, Row
-from lapid_jax.report.summary import format_score, protocol_label
+from lapid_jax.papers import PUBLISHED, QUOTED_ONLY
+from lapid_jax.report.paired import Difference, paired
+from lapid_jax.report.rows import Row
+from lapid_jax.report.summary import caveats, format_score, protocol_label
 
 Lines = list[dict[str, str]]
 NOTE = (
     "Accuracy is in percent. A score is the mean over seeds, ± the mean 95% interval over episodes. "
+    "A paired difference is the row's score less the other's on the same episodes, ± its 95% interval. "
     "A published figure, if there is one, is the one printed in the LA-PID paper, "
     "whatever settings and protocol the row used."
 )
 
 
-def _line(row: Row) -> dict[str, str]:
+def _paired_cells(comparison: tuple[Row, Difference] | None) -> tuple[str, str]:
+    if comparison is None:
+        return "", ""
+    reference, (mean, interval, over_seeds) = comparison
+    over = "episodes and seeds" if over_seeds else "episodes"
+    name = f"{reference.method} ({reference.results[0].folder.name}), over {over}"
+    # A spreadsheet would take a hyphen in front for a formula.
+    return ("−" if mean < 0 else "") + format_score(reference.first["metric"], abs(mean), interval), name
+
+
+def _line(row: Row, comparison: tuple[Row, Difference] | None) -> dict[str, str]:
     metric = row.first["metric"]
-    scores = row.values(metric)
+    scores, (gap, reference) = row.values(metric), _paired_cells(comparison)
     return {
         "Task": row.task,
-        "Backbone": row.cell.model,
+        "Backbone": row.first["backbone"],
         "Method": row.method,
         "Head": row.results[0].settings["model.head"] if "ways" in row.first["protocol"] else "",
         "Inner steps": str(row.results[0].settings["rule.steps"]),
@@ -31,7 +44,12 @@ def _line(row: Row) -> dict[str, str]:
         "Score": format_score(metric, scores.mean()),
         "±95%": format_score(metric, row.values("ci95").mean()),
         "Published": format_score(metric, row.published) if row.published else "",
-        "Unlike the paper": some(row.departures, 4),
+        "Unlike the paper": ", ".join(row.departures),
+        "Paired difference": gap,
+        "Paired with": reference,
+        "Caveats": "; ".join(
+            dict.fromkeys(note for result in row.results for note in caveats(result.content))
+        ),
         "Trained steps": str(row.first["trained_steps"]),
         "Episodes": str(row.first["episodes"]),
         "Seeds": str(len(scores)),
@@ -44,14 +62,13 @@ def _line(row: Row) -> dict[str, str]:
     }
 
 
-def table_lines(rows: Sequence[Row]) -> Lines:
+def table_lines(rows: Sequence[Row], against: Path | None = None) -> Lines:
     """A line a row, and one for each figure that the paper only quotes for the same tasks."""
-    lines = [_line(row) for row in rows]
-    for cell, task in {
-        row.cell._replace(method=QUOTED_ONLY): row.task for row in rows if row.published
-    }.items():
+    lines = list(map(_line, rows, paired(rows, against)))
+    tasks = {row.cell._replace(method=QUOTED_ONLY): row.task for row in rows if row.published}
+    for cell, task in tasks.items():
         if cell in PUBLISHED:
-            quoted = {"Task": task, "Backbone": cell.model, "Method": METHOD_NAMES[cell.method]}
+            quoted = {"Task": task, "Backbone": cell.model, "Method": "L2TT (quoted)"}
             lines.append(dict.fromkeys(lines[0], "") | quoted | {"Published": f"{PUBLISHED[cell]:.2f}"})
     return sorted(lines, key=lambda line: (line["Task"], line["Backbone"]))
 

@@ -6,6 +6,11 @@ from lapid_jax.rules.fixed import fixed, pid, sgd
 from lapid_jax.rules.lapid import lapid
 from lapid_jax.rules.modgrad import modgrad, scale_by_modgrad
 from lapid_jax.rules.rates import layer_rates, meta_sgd
+from lapid_jax.settings import Table
+
+RULES = Table(
+    "rule", {rule.__name__: rule for rule in (lapid, modgrad, alfa, layer_rates, meta_sgd, pid, sgd)}
+)
 
 __all__ = [
     "Rule",

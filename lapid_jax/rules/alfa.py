@@ -1,6 +1,6 @@
 """ALFA: a generated rate and weight decay for each layer and step."""
 
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -8,34 +8,31 @@ import optax
 
 from lapid_jax.rules import base
 from lapid_jax.rules.packing import Packing
+from lapid_jax.settings import Setting
+from lapid_jax.weights import PyTree
 
 
 def alfa(
-    steps: int = 5, learning_rate: float = 0.01, weight_decay: float = 5e-6, detach: bool = True
+    steps: int = 5,
+    learning_rate: float = 0.01,
+    weight_decay: Annotated[float, Setting("Where the table of weight decays starts", low=0)] = 5e-6,
+    detach: Annotated[bool, Setting("Keep the meta-gradient out of the gradient means, as ALFA does")] = True,
 ) -> base.Rule:
     """ALFA: `θ ← (1 − b·B_t)·θ − a·A_t·g`.
 
     `a` and `b` come from a network on each layer's weight mean and gradient mean, and start at 1.
-
-    Args:
-        steps: Rows of the tables `A` and `B`. Later steps reuse the last.
-        learning_rate: Where `A` starts.
-        weight_decay: Where `B` starts.
-        detach: Keep the meta-gradient out of the gradient means, as the method does.
-
-    Returns:
-        A `Rule`.
+    The tables `A` and `B` have `steps` rows, and later steps reuse the last. `A` starts at `learning_rate`.
     """
 
-    def init(key: jax.Array, params: Any) -> Any:
+    def init(key: jax.Array, params: PyTree) -> PyTree:
         width = 2 * len(jax.tree.leaves(params))
         return {
             "tables": base.step_table(steps, params, [learning_rate, weight_decay]),
             "generator": base.init_network(key, width, width, width),
         }
 
-    def optimizer(learned: Any) -> optax.GradientTransformation:
-        def update(grads: Any, params: Any, step: jax.Array) -> Any:
+    def optimizer(learned: PyTree) -> optax.GradientTransformation:
+        def update(grads: PyTree, params: PyTree, step: jax.Array) -> PyTree:
             layers = Packing(grads)
             weight, grad = layers.pack(params), layers.pack(grads)
             seen = jnp.concatenate(

@@ -1,23 +1,29 @@
 """What a rule is, and the pieces that learned rules share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from lapid_jax.settings import Change, Setting
+from lapid_jax.weights import PyTree
+
+Decay = Annotated[float, Setting("The α with which the controller's sums forget", Change.EVALUATION, 0, 1)]
+Accumulate = Annotated[bool, Setting("False keeps one step of memory, as LA-PID++ does", Change.EVALUATION)]
+
 
 class Rule(NamedTuple):
     """An inner optimizer that may have parameters of its own."""
 
-    init: Callable[[jax.Array, Any], Any]
+    init: Callable[[jax.Array, PyTree], PyTree]
     """`init(key, params)` gives the pytree that the outer optimizer learns."""
-    optimizer: Callable[[Any], optax.GradientTransformation]
+    optimizer: Callable[[PyTree], optax.GradientTransformation]
     """`optimizer(learned)` gives the transformation for `adapt`."""
 
 
-def step_table(steps: int, params: Any, value: Any) -> jax.Array:
+def step_table(steps: int, params: PyTree, value: float | list[float]) -> jax.Array:
     """`value` repeated into shape `(steps, *value.shape, layers)`, with at least one row."""
     column = jnp.asarray(value, float)[..., None]
     return jnp.broadcast_to(column, (max(steps, 1), *column.shape[:-1], len(jax.tree.leaves(params))))
@@ -46,11 +52,11 @@ def apply_network(network: dict[str, jax.Array], inputs: jax.Array) -> jax.Array
 
 
 def stepwise(
-    init: Callable[[Any], Any], update: Callable[..., tuple[Any, Any]]
+    init: Callable[[PyTree], PyTree], update: Callable[..., tuple[PyTree, PyTree]]
 ) -> optax.GradientTransformation:
     """A transformation from `init(params)` and `update(grads, memory, params, step, **extra)`."""
 
-    def update_and_count(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update_and_count(grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> PyTree:
         step, memory = state
         updates, memory = update(grads, memory, params, step, **extra)
         return updates, (step + 1, memory)
@@ -60,12 +66,12 @@ def stepwise(
     )
 
 
-def counted(update: Callable[[Any, Any, jax.Array], Any]) -> optax.GradientTransformation:
+def counted(update: Callable[[PyTree, PyTree, jax.Array], PyTree]) -> optax.GradientTransformation:
     """A transformation from `update(grads, params, step)`, for rules whose only state is the step."""
-    return stepwise(
-        lambda params: (),
-        lambda grads, _, params, step, **unused: (
-            optax.tree.cast_like(update(grads, params, step), grads),
-            (),
-        ),
-    )
+
+    def stateless(
+        grads: PyTree, memory: tuple[()], params: PyTree, step: jax.Array, **unused: object
+    ) -> PyTree:
+        return optax.tree.cast_like(update(grads, params, step), grads), memory
+
+    return stepwise(lambda params: (), stateless)

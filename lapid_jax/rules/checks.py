@@ -3,49 +3,49 @@
 They run on a small regression problem in float64.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 
 from lapid_jax.inner_loop import adapt
 from lapid_jax.rules.base import Rule
+from lapid_jax.weights import PyTree, filled, named_arrays
 
 _STEPS = 3
 
 
-def _network(params: Any, x: jax.Array) -> jax.Array:
+def _network(params: PyTree, x: jax.Array) -> jax.Array:
     return (jnp.tanh(x @ params["hidden"] + params["bias"]) @ params["output"])[:, 0]
 
 
-def _query_loss(rule: Rule, weights: Any, task_key: jax.Array) -> jax.Array:
+def _query_loss(rule: Rule, weights: PyTree, task_key: jax.Array) -> jax.Array:
     """A task is a random linear function."""
     slope_key, input_key = jax.random.split(task_key)
     slope, (support, query) = jax.random.normal(slope_key, (2,)), jax.random.normal(input_key, (2, 10, 2))
 
-    def loss(params: Any, x: jax.Array = support) -> jax.Array:
+    def loss(params: PyTree, x: jax.Array = support) -> jax.Array:
         return jnp.mean((_network(params, x) - x @ slope) ** 2)
 
     return loss(adapt(loss, weights["params"], rule.optimizer(weights["rule"]), _STEPS), query)
 
 
-def _meta_loss(rule: Rule, weights: Any, key: jax.Array) -> jax.Array:
+def _meta_loss(rule: Rule, weights: PyTree, key: jax.Array) -> jax.Array:
     return jax.vmap(lambda task: _query_loss(rule, weights, task))(jax.random.split(key, 8)).mean()
 
 
-def _initial(rule: Rule, scale: float = 0.5) -> Any:
+def _initial(rule: Rule, scale: float = 0.5) -> PyTree:
     random = np.random.default_rng(0)
     shapes = {"hidden": (2, 8), "bias": (8,), "output": (8, 1)}
     params = {name: jnp.asarray(scale * random.normal(size=shape)) for name, shape in shapes.items()}
     return {"params": params, "rule": rule.init(jax.random.key(0), params)}
 
 
-def _trained(rule: Rule, steps: int, rate: float) -> Any:
+def _trained(rule: Rule, steps: int, rate: float) -> PyTree:
     """Rules start with zeros that hide some paths, so most checks look after a little training."""
 
-    def loss(weights: Any, key: jax.Array) -> jax.Array:
+    def loss(weights: PyTree, key: jax.Array) -> jax.Array:
         return _meta_loss(rule, weights, key)
 
     return adapt(
@@ -58,18 +58,14 @@ def check_meta_gradient(rule: Rule) -> None:
     """The meta-gradient of every array matches central finite differences."""
     loss = jax.jit(lambda weights: _meta_loss(rule, weights, jax.random.key(2)))
     weights, random, size = _trained(rule, 2, 0.003), np.random.default_rng(0), 1e-6
-    leaves, structure = jax.tree.flatten(weights)
-    for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(jax.grad(loss)(weights))):
+    arrays = named_arrays(weights)
+    for name, gradient in named_arrays(jax.grad(loss)(weights)).items():
         direction = random.normal(size=gradient.shape)
         ahead, behind = (
-            loss(
-                jax.tree.unflatten(
-                    structure, [*leaves[:index], leaves[index] + shift * direction, *leaves[index + 1 :]]
-                )
-            )
+            loss(filled(weights, arrays | {name: arrays[name] + shift * direction}))
             for shift in (size, -size)
         )
-        expected, name = (ahead - behind) / (2 * size), jax.tree_util.keystr(path)
+        expected = (ahead - behind) / (2 * size)
         np.testing.assert_allclose(np.vdot(gradient, direction), expected, rtol=1e-5, atol=1e-9, err_msg=name)
 
 
@@ -93,10 +89,19 @@ def check_constant_layers(rule: Rule) -> None:
 
 @jax.enable_x64(True)
 def check_independent_tasks(rule: Rule) -> None:
-    """A task's result is the same alone as in a batch."""
-    weights, tasks = _trained(rule, 2, 0.003), jax.random.split(jax.random.key(2), 3)
-    loss = jax.jit(lambda task: _query_loss(rule, weights, task))
-    np.testing.assert_allclose(jax.vmap(loss)(tasks)[::-1], [loss(task) for task in tasks[::-1]], rtol=1e-9)
+    """A task's updates are the same after another task as before it: the rule keeps nothing outside its state."""
+    weights = _trained(rule, 2, 0.003)
+    tx = rule.optimizer(weights["rule"])
+
+    def adapted(target: float) -> PyTree:
+        inputs = jax.random.normal(jax.random.key(2), (10, 2))
+        return adapt(
+            lambda params: jnp.mean((_network(params, inputs) - target) ** 2), weights["params"], tx, _STEPS
+        )
+
+    with jax.disable_jit():  # Compiled, the rule's Python would run once, and hide what it remembers.
+        first, _, again = (ravel_pytree(adapted(target))[0] for target in (1.0, -3.0, 1.0))
+    np.testing.assert_allclose(again, first, rtol=1e-9, err_msg="an earlier task changed this one's result")
 
 
 @jax.enable_x64(True)

@@ -1,9 +1,12 @@
 """Rules with nothing to learn."""
 
+from typing import Annotated
+
 import optax
 
 from lapid_jax import controller
-from lapid_jax.rules.base import Rule
+from lapid_jax.rules.base import Accumulate, Decay, Rule
+from lapid_jax.settings import Change, Setting
 
 
 def fixed(tx: optax.GradientTransformation) -> Rule:
@@ -26,11 +29,11 @@ def sgd(learning_rate: float = 0.01) -> Rule:
 
 def pid(
     learning_rate: float = 0.01,
-    kp: float = 1.0,
-    ki: float = 1.0,
-    kd: float = 1.0,
-    decay: float = 0.9,
-    accumulate: bool = True,
+    kp: Annotated[float, Setting("The proportional gain", Change.EVALUATION)] = 1.0,
+    ki: Annotated[float, Setting("The integral gain", Change.EVALUATION)] = 1.0,
+    kd: Annotated[float, Setting("The derivative gain", Change.EVALUATION)] = 1.0,
+    decay: Decay = 0.9,
+    accumulate: Accumulate = True,
 ) -> Rule:
     """`lapid_jax.pid` with fixed gains."""
     return fixed(controller.pid(learning_rate, kp, ki, kd, decay, accumulate=accumulate))

@@ -1,7 +1,7 @@
 """LA-PID: a PID controller whose gains are generated for each layer, step and task."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from lapid_jax.controller import scale_by_pid
 from lapid_jax.errors import UserError, choose
 from lapid_jax.rules import base
 from lapid_jax.rules.packing import Packing
+from lapid_jax.settings import Setting
+from lapid_jax.weights import PyTree
 
 # Keeps logs and roots, and their derivatives, finite at a constant layer or a zero gradient.
 _FLOOR = 1e-10
@@ -32,7 +34,7 @@ class _Step(NamedTuple):
     weight: jax.Array
     grad: jax.Array
     previous: jax.Array
-    loss: jax.Array
+    loss: PyTree
 
 
 INPUTS: dict[str, Callable[[Packing, _Step], jax.Array]] = {
@@ -59,7 +61,7 @@ DEFAULT_INPUTS = (
 class LaPidState(NamedTuple):
     """State of LA-PID's transformation."""
 
-    pid: Any
+    pid: PyTree
     """The controller's state, with all layers packed into one matrix."""
     gains: jax.Array
     """The last step's `K_P, K_I, K_D`, of shape `(3, layers)`, for probes."""
@@ -68,28 +70,19 @@ class LaPidState(NamedTuple):
 def lapid(
     steps: int = 5,
     learning_rate: float = 0.01,
-    decay: float = 0.9,
-    inputs: Sequence[str] = DEFAULT_INPUTS,
-    terms: str = "pid",
-    generated: str = "pid",
-    accumulate: bool = True,
+    decay: base.Decay = 0.9,
+    inputs: Annotated[Sequence[str], Setting("What the generator reads", choices=INPUTS)] = DEFAULT_INPUTS,
+    terms: Annotated[str, Setting("The controller's terms, as letters; the others have gain zero")] = "pid",
+    generated: Annotated[
+        str, Setting("The terms that the generator scales; the paper's K_P = 1 is id")
+    ] = "pid",
+    accumulate: base.Accumulate = True,
 ) -> base.Rule:
-    """LA-PID (Yu et al., 2024): `gain = base[step, layer] × 2·sigmoid(network(statistics))[layer]`.
+    """LA-PID: `gain = base[step, layer] × 2·sigmoid(network(statistics))[layer]`.
 
-    Untrained, it is `lapid_jax.pid(learning_rate)`. Its `update` needs `params`, and for the
-    input `"loss"` the extra argument `value`, which `adapt` gives.
-
-    Args:
-        steps: Rows of the base table. Later steps reuse the last.
-        learning_rate: Where every base gain starts.
-        decay: The controller's `α`.
-        inputs: Names from `INPUTS`.
-        terms: The controller's terms, as letters. The others have gain zero.
-        generated: The terms that the network scales. The paper's `K_P = 1` is `"id"`.
-        accumulate: False for LA-PID++.
-
-    Returns:
-        A `Rule`, whose state holds the last step's `gains`.
+    Untrained, it is `lapid_jax.pid(learning_rate)`. The base table has `steps` rows, and later steps reuse
+    the last. Its `update` needs `params`, and for the input `"loss"` the extra argument `value`, which
+    `adapt` gives. Its state holds the last step's `gains`.
 
     References:
         Yu et al., Enabling Few-Shot Learning with PID Control: A Layer Adaptive Optimizer, ICML 2024.
@@ -100,7 +93,7 @@ def lapid(
     if not set(terms + generated) <= set("pid") or not scaled or not statistics:
         raise UserError("lapid needs an input, and `terms` and `generated` must share a letter of 'pid'")
 
-    def init(key: jax.Array, params: Any) -> Any:
+    def init(key: jax.Array, params: PyTree) -> PyTree:
         layers = len(jax.tree.leaves(params))
         width = len(statistics) * layers
         return {
@@ -108,16 +101,21 @@ def lapid(
             "generator": base.init_network(key, width, width, len(scaled) * layers),
         }
 
-    def optimizer(learned: Any) -> optax.GradientTransformation:
-        def init_state(params: Any) -> LaPidState:
+    def optimizer(learned: PyTree) -> optax.GradientTransformation:
+        def init_state(params: PyTree) -> LaPidState:
             no_gains = jnp.zeros((3, len(jax.tree.leaves(params))), learned["log_base"].dtype)
             return LaPidState(
                 scale_by_pid(accumulate=accumulate).init(Packing(params).pack(params)), no_gains
             )
 
         def update(
-            grads: Any, state: Any, params: Any = None, *, value: Any = None, **unused: Any
-        ) -> tuple[Any, LaPidState]:
+            grads: PyTree,
+            state: PyTree,
+            params: PyTree = None,
+            *,
+            value: jax.Array | None = None,
+            **unused: object,
+        ) -> tuple[PyTree, LaPidState]:
             if params is None:
                 raise ValueError("LA-PID reads the weights: call update(grads, state, params)")
             if value is None and "loss" in inputs:

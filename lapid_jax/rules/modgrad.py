@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ import optax
 from lapid_jax.controller import scale_by_pid
 from lapid_jax.errors import UserError
 from lapid_jax.rules import base
+from lapid_jax.settings import Change, Setting, Traits, says
+from lapid_jax.weights import PyTree
 
 
-def _name(path: Any) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
@@ -39,7 +41,7 @@ def _modulator(sisters: list[dict[str, jax.Array]], context: jax.Array, shape: t
 
 
 def scale_by_modgrad(
-    learned: Any, look_ahead: float, context_limit: float = 0.0
+    learned: PyTree, look_ahead: float, context_limit: float = 0.0
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces `g` by `M(ν) ⊙ g`, with `ν = −∇_ν L(θ − look_ahead·M(ν) ⊙ grad)` at `ν = 0`.
 
@@ -54,14 +56,14 @@ def scale_by_modgrad(
         An `optax.GradientTransformationExtraArgs` whose updates have the gradient's sign.
     """
 
-    def modulate(context: jax.Array, grads: Any) -> Any:
-        def layer(path: Any, grad: jax.Array) -> jax.Array:
+    def modulate(context: jax.Array, grads: PyTree) -> PyTree:
+        def layer(path: jax.tree_util.KeyPath, grad: jax.Array) -> jax.Array:
             sisters = learned.get(_name(path))
             return grad * _modulator(sisters, context, grad.shape).astype(grad.dtype) if sisters else grad
 
         return jax.tree.map_with_path(layer, grads)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, PyTree]:
         def after_trial(context: jax.Array) -> jax.Array:
             return extra["value_fn"](
                 optax.tree.add_scale(params, -look_ahead, modulate(context, extra["grad"]))
@@ -76,35 +78,28 @@ def scale_by_modgrad(
     return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 
 
+@says(Traits(looks_ahead=True))
 def modgrad(
     learning_rate: float = 0.1,
-    rank: int = 5,
-    context: int = 300,
-    hidden: int = 64,
-    modulated: Sequence[str] = ("*",),
-    then_pid: bool = False,
-    context_limit: float = 0.0,
+    rank: Annotated[int, Setting("Of the modulator, before its ReLU", low=1, high=1000)] = 5,
+    context: Annotated[int, Setting("The length of the context ν", low=1, high=100_000)] = 300,
+    hidden: Annotated[int, Setting("The most hidden units in a sister network", low=1, high=100_000)] = 64,
+    modulated: Annotated[Sequence[str], Setting("Patterns for the layers to modulate")] = ("*",),
+    then_pid: Annotated[bool, Setting("Pass the modulated gradient through PID", Change.EVALUATION)] = False,
+    context_limit: Annotated[
+        float, Setting("If positive, bounds the length of ν", Change.EVALUATION, 0)
+    ] = 0.0,
 ) -> base.Rule:
-    """ModGrad (Simon et al., 2020). Untrained, it is close to SGD.
+    """ModGrad. Untrained, it is close to SGD, and the layers that it does not modulate take plain steps.
 
-    Args:
-        learning_rate: Of the step, and of the trial step that finds the context.
-        rank: Of the modulator, before its ReLU.
-        context: The length of `ν`.
-        hidden: The most hidden units in a sister network, whose size would otherwise be quadratic.
-        modulated: Patterns for the layers to modulate, named by their path. The rest take plain steps.
-        then_pid: Pass the modulated gradient through `scale_by_pid`.
-        context_limit: If positive, bounds the length of `ν`. It grows with the square of the gradient, so
-            without a bound a loss with large gradients, such as a squared error, can diverge.
-
-    Returns:
-        A `Rule`.
+    `learning_rate` is of the step, and of the trial step that finds the context. That grows with the square
+    of the gradient, so without `context_limit` a loss such as a squared error can diverge.
 
     References:
         Simon et al., On Modulating the Gradient for Meta-Learning, ECCV 2020.
     """
 
-    def init(key: jax.Array, params: Any) -> Any:
+    def init(key: jax.Array, params: PyTree) -> PyTree:
         learned = {}
         for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
             if any(fnmatch.fnmatchcase(_name(path), pattern) for pattern in modulated):
@@ -118,7 +113,7 @@ def modgrad(
             raise UserError(f"no adapted layer matches modulated={tuple(modulated)}")
         return learned
 
-    def optimizer(learned: Any) -> optax.GradientTransformation:
+    def optimizer(learned: PyTree) -> optax.GradientTransformation:
         control = scale_by_pid() if then_pid else optax.identity()
         modulation = scale_by_modgrad(learned, learning_rate, context_limit)
         return optax.chain(modulation, control, optax.scale(-learning_rate))

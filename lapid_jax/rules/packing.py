@@ -4,17 +4,18 @@ Written leaf by leaf, LA-PID takes as long to compile as the network that it tra
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lapid_jax.weights import PyTree
+
 
 class Packing:
     """Lays the layers of trees shaped like `like` along rows. Each starts a row and is padded with zeros."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: PyTree) -> None:
         self._leaves, self._structure = jax.tree.flatten(jax.tree.map(jnp.asarray, like))
         self._sizes = np.array([leaf.size for leaf in self._leaves])
         self._width = max(64, 2 ** math.ceil(math.log2(self._sizes.sum() / 1024)))
@@ -23,10 +24,10 @@ class Packing:
         owner = np.repeat(np.arange(len(rows)), rows)
         self._dtype = jnp.result_type(float, *self._leaves)
         self._membership = (owner == np.arange(len(rows))[:, None]).astype(self._dtype)
-        self._filled = (self._sizes + np.cumsum(self._padded) - self._padded)[owner]
-        self._filled -= self._width * np.arange(len(owner))
+        ends = np.cumsum(self._padded) - self._padded + self._sizes
+        self._filled = ends[owner] - self._width * np.arange(len(owner))
 
-    def pack(self, tree: Any) -> jax.Array:
+    def pack(self, tree: PyTree) -> jax.Array:
         """The matrix of a tree."""
         layers = zip(jax.tree.leaves(tree), self._padded - self._sizes, strict=True)
         flat = jnp.concatenate(
@@ -34,7 +35,7 @@ class Packing:
         )
         return flat.reshape(-1, self._width)
 
-    def unpack(self, matrix: jax.Array) -> Any:
+    def unpack(self, matrix: jax.Array) -> PyTree:
         """The tree of a matrix, in the original dtypes."""
         parts = zip(jax.lax.split(matrix.ravel(), self._padded.tolist()), self._leaves, strict=True)
         leaves = [part[: leaf.size].reshape(leaf.shape).astype(leaf.dtype) for part, leaf in parts]

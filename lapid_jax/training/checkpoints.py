@@ -11,13 +11,18 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
 from lapid_jax.errors import UserError
 from lapid_jax.files import flush
+from lapid_jax.records import Record
+from lapid_jax.weights import Arrays
+
+if TYPE_CHECKING:
+    from orbax.checkpoint import Checkpointer
 
 _KEPT = 2
 
@@ -25,31 +30,19 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoint(NamedTuple):
-    """Named arrays, and whatever JSON can hold."""
+    """Arrays under `state/`, `best/RANK/` and `fixed/`, and what else is known of the run."""
 
-    arrays: dict[str, np.ndarray]
-    record: dict[str, Any]
+    arrays: Arrays
+    record: Record
 
-
-def named_arrays(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """A tree's leaves by path."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {prefix + jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
-
-
-def filled(like: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
-    """The tree of `like`'s structure and shapes, from `named_arrays`."""
-    wanted = named_arrays(like, prefix)
-    for name, leaf in wanted.items():
-        if name not in arrays or arrays[name].shape != leaf.shape:
-            found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
-            raise UserError(
-                f"the stored weights do not fit these settings or this code: "
-                f"{name} needs shape {leaf.shape}, found {found}"
-            )
-    return jax.tree.unflatten(
-        jax.tree.structure(like), [arrays[n].astype(x.dtype) for n, x in wanted.items()]
-    )
+    def weights(self, prefix: str) -> Arrays:
+        """All the weights by name: the fixed ones, which are stored once, and those under that prefix."""
+        return {
+            name.removeprefix(start): array
+            for start in ("fixed/", prefix)
+            for name, array in self.arrays.items()
+            if name.startswith(start)
+        }
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
@@ -59,7 +52,7 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> bytes:
     return digest.digest()
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> "Checkpointer":
     import orbax.checkpoint as ocp  # Slow to import, and the first training step need not wait for it.
 
     # Only the leader reads or writes, so hosts need no shared file system.

@@ -3,136 +3,152 @@
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
-from lapid_jax.config import flatten, override
-from lapid_jax.errors import UserError, choose
+from lapid_jax.config import declarations, differences, flatten, override
+from lapid_jax.errors import UserError
 from lapid_jax.files import absolute
-from lapid_jax.problems import PROBLEMS, Problem, Weights
+from lapid_jax.presets import method_name
+from lapid_jax.problems import PROBLEMS, Problem
+from lapid_jax.records import History, Results
+from lapid_jax.run_settings import Machine
+from lapid_jax.settings import Change, Values
 from lapid_jax.training import runtime
 from lapid_jax.training.scoring import Scorer
-from lapid_jax.training.trained import Trained, load_trained, shapes_of
-
-_OVERLAP_WITH_IMAGENET = ("mini_imagenet", "tiered_imagenet", "cub")
-# Changing these would feed the learned rule something other than it was trained on.
-_SETTLED = (
-    "problem",
-    "model.name",
-    "model.filters",
-    "model.activation",
-    "model.hidden",
-    "model.init_from",
-    "rule.inputs",
-    "rule.terms",
-    "rule.generated",
-)
+from lapid_jax.training.trained import Trained, load_trained
+from lapid_jax.weights import Weights
 
 log = logging.getLogger(__name__)
 
 
-def ensemble_size(config: ConfigDict) -> int:
-    """How many of the best checkpoints vote."""
-    return config.eval.models or (5 if config.protocol == "released" else 1)
-
-
-def make_problem(config: ConfigDict, history: Mapping[str, Any], splits: tuple[str, ...]) -> Problem:
-    """The config's problem, with the classes that the weights have seen kept out of its scores."""
-    problem = choose("problem", config.problem, PROBLEMS)(config, history["seen"], splits)
-    if problem.extra_steps != config.eval.extra_steps:
-        raise UserError("eval.extra_steps is for reinforcement learning; evaluate with a larger rule.steps")
-    return problem
-
-
-def _best_rate(config: ConfigDict, trained: Trained, models: list[Weights]) -> float:
-    if jax.tree.leaves(models[0]["rule"]):
-        raise UserError("eval.rates needs a rule with nothing learned, such as sgd or pid")
-
-    def merit(rate: float) -> float:
-        candidate = override(config, {"rule.learning_rate": rate})
-        problem = make_problem(candidate, trained.record, ("val",))
-        score = Scorer(problem, candidate, "val", every_step=False)(models, config.eval.val_episodes).mean()
-        log.info("inner rate %g: validation %s %.4f", rate, problem.metric, score)
-        return np.nan_to_num(score if problem.higher_is_better else -score, nan=-math.inf)
-
-    return max(config.eval.rates, key=merit)
-
-
-def score_run(config: ConfigDict, trained: Trained, like: Weights) -> dict[str, Any]:
-    """The content of `results.json`, for weights shaped like `like`."""
-    models = trained.models(like)[: ensemble_size(config)]
-    if len(models) < ensemble_size(config):
-        log.warning(
-            "%d checkpoints should vote, but the run kept only %d", ensemble_size(config), len(models)
-        )
-    if config.eval.rates:
-        config = override(config, {"rule.learning_rate": _best_rate(config, trained, models)})
-    problem = make_problem(config, trained.record, (config.eval.split,))
-    scores = Scorer(problem, config, config.eval.split, every_step=True)(models, config.eval.episodes)
-    scores[np.isinf(scores)] = np.nan
-    means, last = scores.mean(0).tolist(), config.rule.steps
-    steps = len(means) - len(problem.references)
-    diverged = int(np.isnan(scores).any(1).sum())
-    results = {
-        problem.metric: means[last],
-        "ci95": float(1.96 * scores[:, last].std(ddof=1) / math.sqrt(len(scores))),
-        "episodes": len(scores),
-        **({"diverged": diverged} if diverged else {}),
-        "per_step": means[:steps],
-        **dict(zip(problem.references, means[steps:], strict=True)),
-        "metric": problem.metric,
-        "protocol": {
-            "name": config.protocol,
-            "split": config.eval.split,
-            "models": len(models),
-            "digest": "",
-            "data": config.data.name,
-            "shots": config.episode.shots,
-            **problem.protocol,
-            "pretrained": trained.record["pretrained"],
-            "contaminated": problem.protocol.get("contaminated", False)
-            or (bool(trained.record["pretrained"]) and config.data.name in _OVERLAP_WITH_IMAGENET),
-        },
-        "trained_steps": trained.record["step"],
-        "chosen": trained.record["best"][: len(models)],
-        "train_seconds": trained.record["elapsed_seconds"],
-        "peak_memory_mb": trained.record["peak_memory_mb"],
-        "parameters": sum(
-            leaf.size
-            for leaf in jax.tree.leaves([p for n, p in models[0].items() if n not in ("stats", "classes")])
-        ),
-        "hardware": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
-        "config": run_folder.stored_form(config),
-    }
-    return json.loads(json.dumps(results), parse_constant=lambda nan: None)  # JSON has no NaN.
-
-
-def evaluation_config(trained: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
-    """A run's config with the changes that an evaluation may make. `seed` picks the episodes."""
-    config = override(
-        trained, {"eval.seed" if key == "seed" else key: v for key, v in flatten(changes).items()}
-    )
-    if config.data.name != trained.data.name and "data.path" not in flatten(changes):
-        config.data.path = ""
-    config.data.path = absolute(config.data.path)
-    for key in run_folder.differences(trained, config):
-        if key in _SETTLED or key.startswith("train."):
-            raise UserError(f"{key} is settled by training, and cannot change in an evaluation")
+def resolved(config: ConfigDict, changes: Values | None = None, presets: Iterable[str] = ()) -> ConfigDict:
+    """`override`, with a path that means the same from any working directory."""
+    config = override(config, changes, presets)
+    if "path" in config.data:
+        config.data.path = absolute(config.data.path)
     return config
 
 
-def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Scores a run folder or an exported file, and saves the result in a finished run's folder.
+def build_problem(config: ConfigDict, history: History, splits: tuple[str, ...] = ()) -> Problem:
+    """The config's problem, for scoring and for those splits. The classes that the weights have seen are kept out."""
+    needed = {*splits, config.eval.split, *(["val"] if config.eval.rates else [])}
+    return PROBLEMS[config.problem](config, history["seen"], tuple(sorted(needed)))
+
+
+def ensemble_size(config: ConfigDict, problem: Problem) -> int:
+    """How many of the best checkpoints vote."""
+    return config.eval.models or problem.ensemble
+
+
+def _at_best_rate(config: ConfigDict, history: History, models: list[Weights]) -> tuple[ConfigDict, Problem]:
+    if jax.tree.leaves(models[0]["rule"]):
+        raise UserError("eval.rates needs a rule with nothing learned, such as sgd or pid")
+
+    def merit(candidate: tuple[ConfigDict, Problem]) -> float:
+        config, problem = candidate
+        score = Scorer(problem, config, "val", every_step=False)(
+            models, config.eval.val_episodes
+        ).by_step.mean()
+        log.info("inner rate %g: validation %s %.4f", config.rule.learning_rate, problem.metric, score)
+        return np.nan_to_num(score if problem.higher_is_better else -score, nan=-math.inf)
+
+    configs = (override(config, {"rule.learning_rate": rate}) for rate in config.eval.rates)
+    return max(((candidate, build_problem(candidate, history)) for candidate in configs), key=merit)
+
+
+def score_run(config: ConfigDict, problem: Problem, trained: Trained, like: Weights) -> Results:
+    """The content of `results.json`, for weights shaped like `like`."""
+    like, record = {name: part for name, part in like.items() if name != "classes"}, trained.record
+    voters = ensemble_size(config, problem)
+    models = trained.models(like, other_steps=config.rule.steps != trained.config.rule.steps)[:voters]
+    if len(models) < voters:
+        log.warning("%d checkpoints should vote, but the run kept only %d", voters, len(models))
+    if config.eval.rates:
+        config, problem = _at_best_rate(config, record, models)
+    scores = Scorer(problem, config, config.eval.split, every_step=True)(models, config.eval.episodes)
+    by_step = np.where(np.isinf(scores.by_step), np.nan, scores.by_step)
+    final = by_step[:, config.rule.steps]
+    protocol = {"name": "standard", "split": config.eval.split, "models": len(models), "digest": ""}
+    protocol |= {
+        "data": config.data.name,
+        "shots": config.episode.shots,
+        "contaminated": False,
+        **problem.protocol,
+    }
+    protocol["contaminated"] |= bool(protocol.pop("overlaps_imagenet", False) and record["pretrained"])
+    results = Results(
+        metric=problem.metric,
+        ci95=float(1.96 * final.std(ddof=1) / math.sqrt(len(final))),
+        episodes=len(final),
+        per_step=by_step.mean(0).tolist(),
+        method=method_name(flatten(trained.config), flatten(config)),
+        backbone=problem.backbone,
+        protocol=protocol
+        | {"pretrained": record["pretrained"], "pretrained_revision": record["pretrained_revision"]},
+        trained_steps=record["step"],
+        skipped_steps=record["skipped_steps"],
+        started_afresh=record["started_afresh"],
+        chosen=record["best"][: len(models)],
+        train_seconds=record["elapsed_seconds"],
+        peak_memory_mb=record["peak_memory_mb"],
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(models[0] | {"stats": None})),
+        hardware=f"{jax.device_count()} × {jax.devices()[0].device_kind}",
+        versions={"trained": record["versions"], "scored": runtime.versions()},
+        config=run_folder.stored_form(config),
+        episode_scores=final.tolist(),
+    )
+    if scores.diverged.any():
+        results["diverged"] = int(scores.diverged.sum())
+    means = {problem.metric: results["per_step"][config.rule.steps]}
+    means |= zip(problem.references, scores.references.mean(0).tolist(), strict=True)
+    return json.loads(json.dumps({**means, **results}), parse_constant=lambda nan: None)  # JSON has no NaN.
+
+
+def _evaluation_config(trained: ConfigDict, changes: Values, presets: Iterable[str]) -> ConfigDict:
+    """A run's config with the changes that an evaluation may make. `seed` picks the episodes."""
+    changes = {"eval.seed" if key == "seed" else key: value for key, value in changes.items()}
+    config = resolved(trained, changes, presets)
+    if config.data.name != trained.data.name and "path" in config.data and "data.path" not in changes:
+        config.data.path = ""
+    if settled := _changed(trained, config, Change.NEVER, Change.GROW):
+        raise UserError(f"{settled[0]} is settled by training, and cannot change in an evaluation")
+    return config
+
+
+def _changed(trained: ConfigDict, config: ConfigDict, *kinds: Change) -> list[str]:
+    changed = differences(trained, config)
+    return [
+        key for key, entry in declarations(config).items() if key in changed and entry.setting.change in kinds
+    ]
+
+
+def _save(folder: Path, trained: ConfigDict, config: ConfigDict, results: Results) -> None:
+    """A stored result is never replaced. One of other images, or with no score for each episode, gets a sibling."""
+    path, digest = run_folder.results_path(folder, trained, config), results["protocol"]["digest"]
+    if path.exists():
+        stored, _ = run_folder.read_results(path, trained)
+        if stored["protocol"]["digest"] != digest or not stored["episode_scores"]:
+            path = folder / run_folder.EVALUATIONS / f"{path.stem}-data-{digest[:8]}.json"
+    try:
+        if not path.exists():
+            run_folder.write_json(path, results)
+    except OSError as error:
+        log.warning("the result was not saved: %s", error)
+
+
+def evaluate(run: str | Path, changes: Values | None = None, presets: Iterable[str] = ()) -> Results:
+    """Scores a run folder or an exported file, and saves a new result in a finished run's folder.
 
     Args:
         run: What `train` or `export` wrote.
         changes: Config keys to change, such as `episode.shots`, `rule.steps`, or `data.name` and `data.path`.
+        presets: Names to apply before those, such as `"released"`.
 
     Returns:
         The results, in the form of `results.json`.
@@ -140,31 +156,17 @@ def evaluate(run: str | Path, changes: Mapping[str, Any] | None = None) -> dict[
     runtime.start(tasks=64)
     with runtime.together():
         trained = load_trained(run)
-        # Unless the caller vouches for a run's own code, the score must not replace the stored one.
-        unchecked = {"code": "unchecked"} if trained.config.code else {}
-        config = evaluation_config(trained.config, unchecked | flatten(changes or {}))
-        # The rule's tables have a row for each step of training, however many steps are taken now.
-        as_trained = override(config, {"rule.steps": trained.config.rule.steps})
-        like = shapes_of(make_problem(as_trained, trained.record, ()).init)
-        like.pop("classes", None)
-        if jax.tree.leaves(like["rule"]) and config.rule.learning_rate != trained.config.rule.learning_rate:
-            raise UserError(
-                "this rule has learned its rates, so rule.learning_rate cannot change in an evaluation"
-            )
-    with runtime.precision(config.precision):
-        results = score_run(config, trained, like)
+        as_trained = trained.config
+        # Unless the caller vouches for a run's own code, the score must not stand for the stored one.
+        unchecked = {"code": "unchecked"} if as_trained.code else {}
+        config = _evaluation_config(as_trained, unchecked | flatten(changes or {}), presets)
+    with runtime.computing(Machine.read(config)):
+        with runtime.together():
+            problem = build_problem(config, trained.record)
+            like = jax.eval_shape(problem.init, jax.random.key(0))
+            if jax.tree.leaves(like["rule"]) and (bound := _changed(as_trained, config, Change.UNLEARNED)):
+                raise UserError(f"{bound[0]} cannot change in an evaluation, since the rule is a learned one")
+        results = score_run(config, problem, trained, like)
     if runtime.is_leader() and Path(run).is_dir() and trained.record["step"] == config.train.steps:
-        path = run_folder.results_path(Path(run), trained.config, config)
-        if (
-            path.exists()
-            and run_folder.read_json(path)["protocol"]["digest"] != results["protocol"]["digest"]
-        ):
-            # The same settings on images that have since changed.
-            path = Path(
-                run, run_folder.EVALUATIONS, f"{path.stem}-data-{results['protocol']['digest'][:8]}.json"
-            )
-        try:
-            run_folder.write_json(path, results)
-        except OSError as error:
-            log.warning("the result was not saved: %s", error)
+        _save(Path(run), as_trained, config, results)
     return results

@@ -1,73 +1,32 @@
 """Deals numbered tasks to the devices. Task `n` is a function of the key and `n`, wherever it runs."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import NamedSharding
 
+from lapid_jax import backend
+from lapid_jax.outer.base import AXIS, Batch
 from lapid_jax.problems import Tasks
 from lapid_jax.training import runtime
+from lapid_jax.weights import PyTree
 
 _WINDOW_BYTES = 2**26
 _WINDOW_STEPS = 256
 
 
-class Batch(NamedTuple):
-    """One device's tasks of one step, with leading axes `(slices, tasks in a slice)`."""
-
-    tasks: Any
-    shares: jax.Array
-    """Each task's weight in the mean over all devices. Padding has none."""
-
-    def map(self, function: Callable[[Any], Any]) -> Any:
-        """`function` of each task."""
-        return jax.lax.map(self._across(function), self.tasks)
-
-    def mean(self, function: Callable[[Any], Any]) -> Any:
-        """The mean of `function` over the tasks of all devices, holding one slice in memory at a time."""
-        return self._summed(functools.partial(self._share, function))
-
-    def mean_gradient(self, loss: Callable[[Any, Any], Any], params: Any) -> Any:
-        """The mean of `value_and_grad(loss, has_aux=True)(params, task)`, with no gradient stored for each task."""
-        gradient = jax.value_and_grad(
-            lambda p, part: self._share(functools.partial(loss, p), part), has_aux=True
-        )
-        return self._summed(functools.partial(gradient, params))
-
-    def _share(self, function: Callable[[Any], Any], part: "Batch") -> Any:
-        """One slice's share of the mean."""
-        weigh = functools.partial(jnp.tensordot, part.shares, axes=1, precision="highest")
-        return jax.tree.map(weigh, self._across(function)(part.tasks))
-
-    def _summed(self, of_slice: Callable[["Batch"], Any]) -> Any:
-        of_slice = jax.jit(of_slice)  # Traced once, for its shapes and for the loop.
-        zeros = optax.tree.zeros_like(jax.eval_shape(of_slice, jax.tree.map(lambda x: x[0], self)))
-        total, _ = jax.lax.scan(
-            lambda total, part: (optax.tree.add(total, of_slice(part)), None), zeros, self
-        )
-        return jax.lax.psum(total, runtime.AXIS)
-
-    def _across(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        if self.shares.shape[1] > 1:
-            return jax.vmap(function)
-        return lambda one: jax.tree.map(lambda y: y[None], function(jax.tree.map(lambda x: x[0], one)))
-
-
 def tasks_at_once(tasks: Tasks, most: int) -> int:
-    """The back end's best slice: a CPU is fastest on one image task at a time, which stays in its cache."""
-    return 1 if jax.default_backend() == "cpu" and tasks.store is not None else most
+    """The back end's best slice."""
+    return most if tasks.store is None or backend.current().batches_image_tasks else 1
 
 
 def _fits_on_device(store: np.ndarray) -> bool:
-    if jax.default_backend() == "cpu":  # Each CPU device would hold a copy in the same memory.
-        return store.nbytes * jax.local_device_count() <= 2**29
-    return store.nbytes <= jax.local_devices()[0].memory_stats()["bytes_limit"] / 6
+    if statistics := jax.local_devices()[0].memory_stats():
+        return store.nbytes <= statistics["bytes_limit"] / 6
+    return store.nbytes * jax.local_device_count() <= 2**29  # Each CPU device would hold a copy.
 
 
 class Feed:
@@ -84,7 +43,7 @@ class Feed:
         self._streams = store is not None and (
             placement == "stream" or (placement == "auto" and not _fits_on_device(store))
         )
-        self.spec = jax.P(None, runtime.AXIS) if self._streams else jax.P()
+        self.spec = jax.P(None, AXIS) if self._streams else jax.P()
         """How `stage`'s result is divided over the devices."""
         self.window = _WINDOW_STEPS
         """Steps that one `stage` serves."""
@@ -95,19 +54,16 @@ class Feed:
             self.window = int(np.clip(_WINDOW_BYTES // local_bytes, 1, _WINDOW_STEPS))
         self._draw_window = jax.jit(jax.vmap(self._draw, (None, 0, None)))
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[Any]] = {}
-        self._staged: dict[int, Any] = {}
+        self._ahead: dict[int, Future[PyTree]] = {}
+        self._staged: dict[int, PyTree] = {}
 
-    def _draw(self, key: jax.Array, step: jax.Array, slots: jax.Array) -> Any:
+    def _draw(self, key: jax.Array, step: jax.Array, slots: jax.Array) -> PyTree:
         # Padding repeats the last real task, so it cannot bring a NaN of its own.
-        numbers = jnp.uint32(step) * self._per_step + jnp.minimum(slots, self._per_step - 1).astype(
-            jnp.uint32
-        )
-        return jax.vmap(lambda n: self._tasks.draw(jax.random.fold_in(jax.random.wrap_key_data(key), n)))(
-            numbers
-        )
+        real = jnp.minimum(slots, self._per_step - 1).astype(jnp.uint32)
+        numbers, stream = jnp.uint32(step) * self._per_step + real, jax.random.wrap_key_data(key)
+        return jax.vmap(lambda number: self._tasks.draw(jax.random.fold_in(stream, number)))(numbers)
 
-    def _read(self, window: int) -> "Future[Any]":
+    def _read(self, window: int) -> "Future[PyTree]":
         per_device = self.slots // jax.device_count()
         mine = np.repeat([d.process_index == jax.process_index() for d in jax.devices()], per_device)
         steps = window * self.window + np.arange(self.window)
@@ -118,7 +74,7 @@ class Feed:
         """How many steps from `step` on share its `stage`."""
         return self.window - step % self.window
 
-    def stage(self, step: int) -> Any:
+    def stage(self, step: int) -> PyTree:
         """The device arrays that `batch` needs for that step."""
         window = step // self.window if self._streams else 0
         if window not in self._staged:
@@ -131,10 +87,10 @@ class Feed:
                 self._staged = {window: runtime.replicate((self._key, self._tasks.store))}
         return self._staged[window]
 
-    def batch(self, staged: Any, step: jax.Array) -> Batch:
+    def batch(self, staged: PyTree, step: jax.Array) -> Batch:
         """This device's tasks. Call it inside `shard_map`."""
         per_device = self.slots // jax.device_count()
-        slots = jax.lax.axis_index(runtime.AXIS) * per_device + jnp.arange(per_device)
+        slots = jax.lax.axis_index(AXIS) * per_device + jnp.arange(per_device)
         if self._streams:
             tasks = jax.tree.map(lambda x: x[step % self.window], staged)
         else:
@@ -143,14 +99,14 @@ class Feed:
         batch = Batch(tasks, (slots < self._per_step) / self._per_step)
         return jax.tree.map(lambda x: x.reshape(*self._layout, *x.shape[1:]), batch)
 
-    def compile(self, function: Callable[..., Any], donate: bool = False) -> Any:
-        """Jits `function(state, staged, *numbers)` over the mesh. It must return the same on every device."""
+    def compile(self, function: Callable[..., PyTree], donate: bool = False) -> Callable[..., PyTree]:
+        """Jits `function(state, staged, *shared)` over the mesh. It must return the same on every device."""
 
-        def on_mesh(state: Any, staged: Any, *numbers: Any) -> Any:
-            specs = (jax.P(), self.spec, *[jax.P()] * len(numbers))
+        def on_mesh(state: PyTree, staged: PyTree, *shared: PyTree) -> PyTree:
+            specs = (jax.P(), self.spec, *[jax.P()] * len(shared))
             sharded = jax.shard_map(
                 function, mesh=runtime.mesh(), in_specs=specs, out_specs=jax.P(), check_vma=False
             )
-            return sharded(state, staged, *numbers)
+            return sharded(state, staged, *shared)
 
         return jax.jit(on_mesh, donate_argnums=0 if donate else ())

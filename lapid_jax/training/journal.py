@@ -4,7 +4,6 @@ import io
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -22,13 +21,13 @@ def rewind(folder: Path, step: int) -> None:
     write_whole(folder / _EVENTS, b"".join(map(_event, lines)))
 
 
-def append(folder: Path, line: dict[str, Any]) -> None:
+def append(folder: Path, line: run_folder.LogLine) -> None:
     """Logs one line."""
     run_folder.append_durably(folder / run_folder.METRICS, json.dumps(line).encode() + b"\n")
     run_folder.append_durably(folder / _EVENTS, _event(line))
 
 
-def _event(line: dict[str, Any]) -> bytes:
+def _event(line: run_folder.LogLine) -> bytes:
     # TensorBoard's usual writer is a thread, which would hang the run on a full disk.
     values = [{"tag": tag, "simple_value": x} for tag, x in line.items() if tag != "step" and x is not None]
     event = Event(wall_time=time.time(), step=line["step"], summary={"value": values})

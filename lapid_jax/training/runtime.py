@@ -1,23 +1,28 @@
 """Devices, processes, precision and the compilation cache: everything that depends on the machine."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from lapid_jax import __version__, backend
 from lapid_jax.errors import UserError
 from lapid_jax.files import cache_folder
+from lapid_jax.outer.base import AXIS
+from lapid_jax.run_settings import Machine
+from lapid_jax.weights import PyTree
 
-AXIS = "tasks"
+T = TypeVar("T")
 _CALL_SECONDS = 3.0
 # Slow steps have large temporaries, so they are worth a longer wait. Pre-emption usually allows 30 s.
 _SLOW_CALL_STEPS, _SLOW_CALL_SECONDS = 8, 20.0
@@ -43,7 +48,7 @@ def start(tasks: int = 1) -> None:
             os.environ.get("LAPID_COORDINATOR"), int(count) if count else None, int(index) if index else None
         )
     # JAX passes over "cuda" in silence where it sees no NVIDIA device.
-    if os.environ.get("JAX_PLATFORMS", "").startswith("cuda") and jax.default_backend() == "cpu":
+    if os.environ.get("JAX_PLATFORMS", "").startswith("cuda") and jax.devices()[0].platform == "cpu":
         raise UserError("JAX_PLATFORMS asks for a GPU, and none was found")
 
 
@@ -52,7 +57,7 @@ def mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), (AXIS,))
 
 
-def replicate(tree: Any) -> Any:
+def replicate(tree: PyTree) -> PyTree:
     """Host arrays that every process has, placed on every device."""
     everywhere = NamedSharding(mesh(), jax.P())
     return jax.tree.map(
@@ -65,12 +70,12 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def from_leader(tree: Any) -> Any:
+def from_leader(tree: PyTree) -> PyTree:
     """The leader's value of a tree of arrays, which has the same shapes in every process."""
     return tree if jax.process_count() == 1 else jax.device_get(multihost_utils.broadcast_one_to_all(tree))
 
 
-def json_from_leader(produce: Callable[[], Any]) -> Any:
+def json_from_leader(produce: Callable[[], T]) -> T:
     """What `produce` gives on the leader, of any size."""
     encoded = np.frombuffer(json.dumps(produce() if is_leader() else None).encode(), np.uint8)
     size = int(from_leader(np.int32(len(encoded))))
@@ -79,9 +84,9 @@ def json_from_leader(produce: Callable[[], Any]) -> Any:
 
 def largest(value: int) -> int:
     """The largest of all processes' values."""
-    return (
-        value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
-    )
+    if jax.process_count() == 1:
+        return value
+    return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
 @contextlib.contextmanager
@@ -100,18 +105,23 @@ def peak_memory_mb() -> int:
     """The most that one accelerator has held, or on CPU this whole process."""
     if statistics := jax.local_devices()[0].memory_stats():
         return statistics["peak_bytes_in_use"] // 10**6
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if sys.platform == "darwin" else 1024)
-        // 10**6
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit // 10**6
 
 
-def precision(name: str) -> Any:
-    """A context in which matrix products run at that precision."""
-    # XLA's CPU back end ignores "bfloat16", but follows an explicit algorithm.
-    on_cpu = {"bfloat16": "BF16_BF16_F32"} if jax.default_backend() == "cpu" else {}
-    return jax.default_matmul_precision(on_cpu.get(name, name))
+@contextlib.contextmanager
+def computing(machine: Machine) -> Iterator[None]:
+    """A context with that back end, in which matrix products run at that precision."""
+    with backend.using(machine.backend):
+        names = {"bfloat16": backend.current().bfloat16}
+        with jax.default_matmul_precision(names.get(machine.precision, machine.precision)):
+            yield
+
+
+def versions() -> dict[str, str]:
+    """Of the packages that a result depends on most."""
+    others = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")}
+    return {"lapid_jax": __version__, **others}
 
 
 class Pace:
@@ -130,6 +140,5 @@ class Pace:
         steps, started = min(self._steps, at_most), time.monotonic()
         yield steps
         rate = steps / (time.monotonic() - started)
-        self._steps = largest(
-            int(max(1, rate * _CALL_SECONDS, min(_SLOW_CALL_STEPS, rate * _SLOW_CALL_SECONDS)))
-        )
+        slow_call = min(_SLOW_CALL_STEPS, rate * _SLOW_CALL_SECONDS)
+        self._steps = largest(int(max(1, rate * _CALL_SECONDS, slow_call)))

@@ -1,134 +1,85 @@
-"""The meta-step: the outer update, and the guard that keeps divergence out of the weights."""
+"""The meta-step, as a pure function: the outer update, and the guard that keeps divergence out of the weights."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
 
-from lapid_jax.errors import UserError
-from lapid_jax.problems import Weights
-from lapid_jax.training.feed import Batch, Feed
+from lapid_jax.outer.base import Batch, Hyperparameters, Outer, Situation
+from lapid_jax.training.feed import Feed
+from lapid_jax.weights import PyTree, Weights, merged
 
 MAX_STRAIN = 25
-"""Training stops when skipped steps lead good ones by this many."""
 _EXPLOSION = 1e4
 
 
-class Outer(NamedTuple):
-    """An outer optimizer."""
-
-    init: Callable[[Weights], Any]
-    update: Callable[[Weights, Any, Batch, jax.Array], tuple[Weights, Any, jax.Array, jax.Array]]
-    """From `(weights, state, batch, step)` to `(weights, state, loss, metric)`."""
-
-
 class TrainState(NamedTuple):
-    """All that the next step depends on."""
+    """All that the next step depends on, beside its tasks and the fixed weights."""
 
     step: jax.Array
     weights: Weights
-    optimizer: Any
+    """Those that move, with None in place of the fixed ones."""
+    optimizer: PyTree
+    hyperparameters: Hyperparameters
     first_loss: jax.Array
     strain: jax.Array
+    """Rises by one at a skipped step, and falls by one at a good step. Training stops at `MAX_STRAIN`."""
     tally: jax.Array
     """Since the last log line: summed loss, summed metric, good steps, skipped steps."""
 
 
-def learned_part(weights: Weights, settings: ConfigDict) -> Weights:
-    """What the outer optimizer changes."""
+def _meta_learned(weights: Weights) -> Weights:
+    return {name: part for name, part in weights.items() if name != "stats"}
+
+
+def hyperparameters(outer: Outer, steps: int) -> Hyperparameters:
+    """Those of the optimizer, and the length of training."""
     return {
-        name: part
-        for name, part in weights.items()
-        if name == "rule" or (settings.learn_init and name != "stats")
+        name: jnp.asarray(x, float) for name, x in (outer.hyperparameters | {"steps": max(steps, 1)}).items()
     }
 
 
-def _precondition(muon: float) -> optax.GradientTransformation:
-    """Adam, or with `muon`, orthogonalised momentum of that size for convolution kernels and Adam for the rest."""
-    if not muon:
-        return optax.scale_by_adam()
-    as_matrix = optax.contrib.MuonDimensionNumbers((0, 1, 2), 3)
-    orthogonal = optax.contrib.scale_by_muon(
-        beta=0.9, weight_dimension_numbers=lambda kernels: jax.tree.map(lambda _: as_matrix, kernels)
-    )
-
-    def labels(weights: Weights) -> Any:
-        return jax.tree.map(
-            lambda kernel: "muon" if kernel else "adam", _of_model(weights, lambda x: x.ndim == 4)
-        )
-
-    return optax.partition(
-        {"muon": optax.chain(orthogonal, optax.scale(muon)), "adam": optax.scale_by_adam()}, labels
+def initial_state(weights: Weights, outer: Outer, steps: int) -> TrainState:
+    """The state before the first of `steps`."""
+    zero, optimizer = jnp.zeros([], jnp.int32), outer.init(_meta_learned(weights))
+    return TrainState(
+        zero, weights, optimizer, hyperparameters(outer, steps), jnp.zeros([]), zero, jnp.zeros(4)
     )
 
 
-def _of_model(weights: Weights, test: Callable[[jax.Array], bool]) -> Any:
-    """`test` of each array of the model, and False for the rule's."""
-    return {n: jax.tree.map(lambda x, n=n: n != "rule" and test(x), part) for n, part in weights.items()}
-
-
-def gradient_outer(task_loss: Callable[..., Any], settings: ConfigDict) -> Outer:
-    """AdamW or Muon on the mean meta-gradient, with clipping and cosine decay."""
-    if settings.final_learning_rate > settings.learning_rate:
-        raise UserError(
-            f"train.final_learning_rate ({settings.final_learning_rate}) is above train.learning_rate; lower it too"
-        )
-    total = max(settings.steps, 1)
-    direction = optax.chain(
-        optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity(),
-        _precondition(settings.muon),
-        optax.add_decayed_weights(settings.weight_decay, lambda w: _of_model(w, lambda x: x.ndim > 1)),
+def take_step(outer: Outer, state: TrainState, fixed: Weights, batch: Batch) -> TrainState:
+    """One outer step. A step that is not finite, or whose loss explodes, is counted and changes nothing."""
+    progress = state.step / state.hyperparameters["steps"]
+    now = Situation(batch, lambda part: merged(state.weights | part, fixed), state.hyperparameters, progress)
+    learned, optimizer, loss, outcome = outer.update(_meta_learned(state.weights), state.optimizer, now)
+    weights = state.weights | learned
+    if outcome.stats is not None:
+        share = jnp.maximum(0.1, 1 / (state.step + 1))
+        weights["stats"] = optax.incremental_update(outcome.stats, weights["stats"], share)
+    # A non-finite gradient shows in the optimizer's state, and any such value shows in this sum.
+    finite = jnp.isfinite(optax.tree.sum(jax.tree.map(lambda x: x * 0.0, (weights, optimizer, loss))))
+    good = finite & ((state.first_loss == 0) | (jnp.abs(loss) < _EXPLOSION * state.first_loss))
+    weights, optimizer = optax.tree.where(good, (weights, optimizer), (state.weights, state.optimizer))
+    return state._replace(
+        step=state.step + 1,
+        weights=weights,
+        optimizer=optimizer,
+        first_loss=jnp.where(good & (state.first_loss == 0), jnp.abs(loss) + 1, state.first_loss),
+        strain=jnp.maximum(state.strain + jnp.where(good, -1, 1).astype(jnp.int32), 0),
+        tally=state.tally + jnp.where(good, jnp.array([loss, outcome.metric, 1, 0]), jnp.array([0, 0, 0, 1])),
     )
-    cosine = optax.cosine_decay_schedule(settings.learning_rate - settings.final_learning_rate, total)
 
-    def update(weights: Weights, state: Any, batch: Batch, step: jax.Array) -> Any:
-        learned = learned_part(weights, settings)
-        (loss, outcome), grads = batch.mean_gradient(
-            lambda part, task: task_loss(weights | part, task, step / total), learned
+
+def compile_steps(outer: Outer, feed: Feed) -> Callable[[TrainState, PyTree, Weights, int], TrainState]:
+    """`steps(state, staged, fixed, until)`: one program for any number of steps, so their grouping cannot matter."""
+
+    def steps(state: TrainState, staged: PyTree, fixed: Weights, until: jax.Array) -> TrainState:
+        return jax.lax.while_loop(
+            lambda state: (state.step < until) & (state.strain < MAX_STRAIN),
+            lambda state: take_step(outer, state, fixed, feed.batch(staged, state.step)),
+            state,
         )
-        updates, state = direction.update(grads, state, learned)
-        rate = settings.final_learning_rate + cosine(step)
-        new = weights | optax.apply_updates(learned, optax.tree.scale(-rate, updates))
-        if outcome.stats is not None:
-            new["stats"] = optax.incremental_update(
-                outcome.stats, weights["stats"], jnp.maximum(0.1, 1 / (step + 1))
-            )
-        return new, state, loss, outcome.metric
-
-    return Outer(lambda weights: direction.init(learned_part(weights, settings)), update)
-
-
-def initial_state(weights: Weights, outer: Outer) -> TrainState:
-    """The state before the first step."""
-    zero = jnp.zeros([], jnp.int32)
-    return TrainState(zero, weights, outer.init(weights), jnp.zeros([]), zero, jnp.zeros(4))
-
-
-def compile_steps(outer: Outer, feed: Feed) -> Any:
-    """`steps(state, staged, until)`, one program for any number of steps, so that their grouping cannot matter."""
-
-    def steps(state: TrainState, staged: Any, until: jax.Array) -> TrainState:
-        def step(state: TrainState) -> TrainState:
-            batch = feed.batch(staged, state.step)
-            weights, optimizer, loss, metric = outer.update(state.weights, state.optimizer, batch, state.step)
-            # A non-finite gradient shows in the optimizer's state, and any such value shows in this sum.
-            finite = jnp.isfinite(optax.tree.sum(jax.tree.map(lambda x: x * 0.0, (weights, optimizer, loss))))
-            good = finite & ((state.first_loss == 0) | (jnp.abs(loss) < _EXPLOSION * state.first_loss))
-            weights, optimizer = optax.tree.where(
-                good, (weights, optimizer), (state.weights, state.optimizer)
-            )
-            return TrainState(
-                state.step + 1,
-                weights,
-                optimizer,
-                jnp.where(good & (state.first_loss == 0), jnp.abs(loss) + 1, state.first_loss),
-                jnp.maximum(state.strain + jnp.where(good, -1, 1).astype(jnp.int32), 0),
-                state.tally + jnp.where(good, jnp.array([loss, metric, 1, 0]), jnp.array([0, 0, 0, 1])),
-            )
-
-        return jax.lax.while_loop(lambda s: (s.step < until) & (s.strain < MAX_STRAIN), step, state)
 
     return feed.compile(steps, donate=True)

@@ -3,19 +3,18 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import numpy as np
 import safetensors.numpy
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
-from lapid_jax.config import override
+from lapid_jax.config import flatten, restored
 from lapid_jax.errors import UserError
 from lapid_jax.files import write_whole
-from lapid_jax.problems import Weights
+from lapid_jax.records import Record
 from lapid_jax.training import checkpoints
+from lapid_jax.weights import Arrays, Weights, filled, named_arrays
 
 _METADATA_KEY = "lapid_jax"
 
@@ -26,16 +25,42 @@ class Trained(NamedTuple):
     """What evaluation and prediction need of a run."""
 
     config: ConfigDict
-    arrays: dict[str, np.ndarray]
+    arrays: Arrays
     """The models that were best on validation, under `best/0/`, `best/1/` and so on."""
-    record: dict[str, Any]
-    """`step`, `best` (each model's `step` and `score`), `seen` (class names by split) and `pretrained`."""
+    record: Record
 
-    def models(self, like: Weights) -> list[Weights]:
-        """The stored models, best first, as trees shaped like `like`."""
+    def models(self, like: Weights, other_steps: bool = False) -> list[Weights]:
+        """The stored models, best first, as trees shaped like `like`.
+
+        With `other_steps` the rule keeps its stored shapes, since its tables have a row for each step of training.
+        """
         return [
-            checkpoints.filled(like, self.arrays, f"best/{rank}/") for rank in range(len(self.record["best"]))
+            {
+                name: filled({name: part}, self.arrays, f"best/{rank}/", other_steps and name == "rule")[name]
+                for name, part in like.items()
+            }
+            for rank in range(len(self.record["best"]))
         ]
+
+
+def load_checkpoint(folder: Path) -> checkpoints.Checkpoint | None:
+    """A run's newest good checkpoint, in today's format, if its `config.json` still describes it."""
+    checkpoint = checkpoints.load_newest(folder / run_folder.CHECKPOINTS)
+    if checkpoint is None:
+        return None
+    record = run_folder.record_from(checkpoint.record, folder)
+    run_folder.check_unedited(folder, run_folder.read_config(folder), record["config"])
+    return checkpoint._replace(record=record)
+
+
+def best_of(config: ConfigDict, checkpoint: checkpoints.Checkpoint) -> Trained:
+    """The best models of a checkpoint, or its current one if it comes before the first validation."""
+    record = checkpoint.record.copy()
+    prefixes = [f"best/{rank}/" for rank in range(len(record["best"]))] or ["state/weights/"]
+    record["best"] = record["best"] or [{"step": record["step"], "score": None}]
+    return Trained(
+        config, named_arrays({"best": [checkpoint.weights(prefix) for prefix in prefixes]}), record
+    )
 
 
 def load_trained(path: str | Path) -> Trained:
@@ -44,27 +69,17 @@ def load_trained(path: str | Path) -> Trained:
     if not path.exists():
         raise UserError(f"{path} does not exist")
     if path.is_dir():
-        config = run_folder.read_config(path)
-        checkpoint = checkpoints.load_newest(path / run_folder.CHECKPOINTS)
+        config, checkpoint = run_folder.read_config(path), load_checkpoint(path)
         if checkpoint is None:
             raise UserError(f"{path} has no checkpoint yet")
-        arrays, record = checkpoint
-        if not record["best"]:  # Stopped before its first validation.
-            arrays = {name.replace("state/weights/", "best/0/"): array for name, array in arrays.items()}
-            record["best"] = [{"step": record["step"], "score": None}]
-        return Trained(
-            config, {name: array for name, array in arrays.items() if name.startswith("best/")}, record
-        )
+        return best_of(config, checkpoint)
     try:
         with safetensors.safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {})[_METADATA_KEY])
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise UserError(f"{path} is neither a run folder nor a whole file from `lapid export`") from error
-    return Trained(
-        run_folder.from_stored_form(header["config"], path),
-        safetensors.numpy.load_file(path),
-        header["record"],
-    )
+    config = run_folder.from_stored_form(header["config"], path)
+    return Trained(config, safetensors.numpy.load_file(path), run_folder.record_from(header["record"], path))
 
 
 def export(run: str | Path, output: str | Path) -> None:
@@ -72,19 +87,18 @@ def export(run: str | Path, output: str | Path) -> None:
     trained = load_trained(run)
     if Path(output).exists():
         raise UserError(f"{output} exists already")
-    config = override(
-        trained.config, {"data.path": "", "model.init_from": Path(trained.config.model.init_from).name}
-    )
+    values = flatten(trained.config)
+    values["model.init_from"] = Path(values["model.init_from"]).name
+    if "data.path" in values:
+        values["data.path"] = ""
+    config = run_folder.stored_form(restored(values))
     header = {
-        "config": run_folder.stored_form(config),
-        "record": trained.record | {"best": trained.record["best"][:1]},
+        "config": config,
+        "record": {**trained.record, "best": trained.record["best"][:1], "config": config},
     }
     arrays = {name: array for name, array in trained.arrays.items() if name.startswith("best/0/")}
     write_whole(Path(output), safetensors.numpy.save(arrays, {_METADATA_KEY: json.dumps(header)}))
     chosen, reached = trained.record["best"][0]["step"], trained.record["step"]
-    log.info("wrote the model of step %d, from a run at step %d of %d", chosen, reached, config.train.steps)
-
-
-def shapes_of(init: Any) -> Weights:
-    """The shapes that `init(key)` gives."""
-    return jax.eval_shape(init, jax.random.key(0))
+    log.info(
+        "wrote the model of step %d, from a run at step %d of %d", chosen, reached, values["train.steps"]
+    )

@@ -2,19 +2,20 @@
 
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
+from lapid_jax.config import declarations, differences
 from lapid_jax.errors import UserError
+from lapid_jax.models import BACKBONES
 from lapid_jax.models.pretrained import load_pretrained
-from lapid_jax.problems import Weights
-from lapid_jax.training import checkpoints
+from lapid_jax.records import History
+from lapid_jax.rules import RULES
+from lapid_jax.settings import Change
 from lapid_jax.training.trained import load_trained
-
-_NOTHING_SEEN: dict[str, list[str]] = {"train": [], "val": []}
+from lapid_jax.weights import Arrays, Weights, filled, named_arrays
 
 log = logging.getLogger(__name__)
 
@@ -22,64 +23,66 @@ log = logging.getLogger(__name__)
 class Origin(NamedTuple):
     """Weights to start from, and what they have seen."""
 
-    arrays: dict[str, np.ndarray]
-    history: dict[str, Any]
-    same_method: bool = False
+    arrays: Arrays
+    history: History
+    other_rule: str = ""
+    """A setting by which its rule means something else here, whatever its shapes."""
+
+
+def _unseen(name: str = "", revision: str = "") -> History:
+    return History(
+        seen={"train": [], "val": []}, pretrained=name, pretrained_revision=revision, started_afresh=[]
+    )
 
 
 def load_origin(config: ConfigDict) -> Origin:
     """Whatever `model.init_from` names."""
-    source = config.model.init_from
+    source, backbone = config.model.init_from, config.model.name
     if not source:
-        if config.model.norm == "frozen" and config.problem != "supervised":
-            raise UserError(
-                "model.norm=frozen needs stored statistics: set model.init_from to pre-trained weights"
-            )
-        return Origin({}, {"seen": _NOTHING_SEEN, "pretrained": ""})
+        return Origin({}, _unseen())
     path = Path(source)
-    if path.is_file() or (path / run_folder.CHECKPOINTS).exists() or (path / run_folder.METRICS).exists():
-        trained = load_trained(path)
-        name, history = (
-            trained.config.model.name,
-            {key: trained.record[key] for key in ("seen", "pretrained")},
-        )
-        if (reached := trained.record["step"]) < trained.config.train.steps:
-            log.warning("%s is unfinished, at step %d of %d", source, reached, trained.config.train.steps)
-        if name == "conv4" and trained.config.model.activation != config.model.activation:
-            raise UserError(f"{source} needs model.activation={trained.config.model.activation}")
-        arrays = {key.removeprefix("best/0/"): array for key, array in trained.arrays.items()}
-        method = (
-            "rule.name",
-            "rule.inputs",
-            "rule.terms",
-            "rule.generated",
-            "rule.learning_rate",
-            "model.adapt",
-        )
-        same_method = not set(method) & set(run_folder.differences(trained.config, config))
-    else:
-        pretrained = load_pretrained(source)
-        name, history = pretrained.backbone, {"seen": _NOTHING_SEEN, "pretrained": pretrained.name}
-        arrays, same_method = checkpoints.named_arrays(pretrained.weights), False
-    if name != config.model.name:
-        raise UserError(f"{source} holds a {name}, but model.name is {config.model.name}")
-    if (
-        config.model.norm == "frozen"
-        and name != "dinov2_small"
-        and not any(key.startswith("stats/") for key in arrays)
+    if not (
+        path.is_file() or (path / run_folder.CHECKPOINTS).exists() or (path / run_folder.METRICS).exists()
     ):
-        raise UserError(f"{source} has no stored statistics, which model.norm=frozen needs")
-    return Origin(arrays, history, same_method)
+        pretrained = load_pretrained(source)
+        if pretrained.backbone != backbone:
+            raise UserError(f"{source} needs model.name={pretrained.backbone}")
+        return Origin(named_arrays(pretrained.weights), _unseen(pretrained.name, pretrained.revision))
+    trained = load_trained(path)
+    if (reached := trained.record["step"]) < trained.config.train.steps:
+        log.warning("%s is unfinished, at step %d of %d", source, reached, trained.config.train.steps)
+    changed, keys = differences(trained.config, config), declarations(config)
+    of_backbone = BACKBONES.own_keys(backbone, keys) if backbone in BACKBONES else {}
+    for key in ("model.name", *of_backbone):
+        if key in changed:
+            raise UserError(f"{source} needs {key}={changed[key][0]}")
+    of_rule = RULES.own_keys(config.rule.name, keys)
+    binding = [key for key, entry in keys.items() if entry.setting.change is Change.UNLEARNED]
+    binding += [key for key, entry in of_rule.items() if entry.setting.change is Change.NEVER]
+    arrays = {name.removeprefix("best/0/"): array for name, array in trained.arrays.items()}
+    history = _unseen(trained.record["pretrained"], trained.record["pretrained_revision"])
+    history["seen"] = trained.record["seen"]
+    return Origin(arrays, history, next((key for key in binding if key in changed), ""))
 
 
-def warm_start(fresh: Weights, origin: Origin) -> Weights:
-    """`fresh` with the origin's backbone, and its head and rule too where they fit."""
-    weights = dict(fresh)
-    for part in fresh if origin.arrays else ():
+def warm_start(fresh: Weights, origin: Origin) -> tuple[Weights, list[str]]:
+    """`fresh` with the origin's backbone, and its head and rule too where they fit. Also names those that do not."""
+    weights, afresh = dict(fresh), []
+    for part in sorted(fresh.keys() - {"classes"}) if origin.arrays else ():
+        stored = {name for name in origin.arrays if name.partition("/")[0] == part}
+        wanted = set(named_arrays({part: fresh[part]}))
+        if part == "stats" and wanted and not stored:
+            raise UserError("model.init_from has no stored statistics, which model.norm=frozen needs")
         try:
-            if part != "classes" and (part != "rule" or origin.same_method):
-                weights[part] = checkpoints.filled(fresh[part], origin.arrays, f"{part}/")
-        except UserError:
-            if part in ("backbone", "stats"):
+            if part == "rule" and stored and origin.other_rule:
+                raise UserError(f"it was learned with another {origin.other_rule}")
+            if part in ("head", "rule") and stored != wanted:
+                raise UserError("it is of another kind")
+            weights |= filled({part: fresh[part]}, origin.arrays)
+        except UserError as error:
+            if part not in ("head", "rule"):
                 raise
-    return weights
+            if stored:
+                log.warning("the %s of model.init_from is not used: %s", part, error)
+                afresh.append(part)
+    return weights, afresh

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lapid_jax.models import kernels
+from lapid_jax.kernels import movement
 
 # Interpolation points by tile size. Those for 4 round several times less than the usual 0, ±1, ±2.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -36,7 +36,7 @@ def matmul_conv(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     if size == 3 and stride == 1:
         return _winograd(x, kernel)
     counts = output_size(x, stride)
-    taps = x if size == stride == 1 else kernels.windows(x, size, stride, size // 2, counts)
+    taps = x if size == stride == 1 else movement.windows(x, size, stride, size // 2, counts)
     products = taps.reshape(size * size, -1, channels) @ kernel.reshape(-1, channels, features)
     return products.sum(0).reshape(*counts, -1, features)
 
@@ -74,13 +74,13 @@ def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return jnp.dot(matrix.astype(x.dtype), flat, precision="highest")
 
     points = len(of_input)
-    spectrum = transform(of_input, kernels.windows(x, tile + 2, tile, 1, (down, across)))
+    spectrum = transform(of_input, movement.windows(x, tile + 2, tile, 1, (down, across)))
     product = spectrum.reshape(points, -1, channels) @ transform(of_kernel, kernel).reshape(
         points, channels, -1
     )
     tiles = transform(of_output, product).reshape(-1, batch, kernel.shape[-1])
     order = np.arange(len(tiles)).reshape(tile, tile, down, across).transpose(2, 0, 3, 1)
-    return kernels.crop(tiles, order.reshape(down * tile, across * tile)[:height, :width])
+    return movement.crop(tiles, order.reshape(down * tile, across * tile)[:height, :width])
 
 
 @flax.struct.dataclass
@@ -106,9 +106,9 @@ def patches(images: jax.Array, size: int = 3, stride: int = 1) -> Patches:
         return jnp.stack([planes[:, i : i + height : stride, j : j + width : stride] for i, j in corners])
 
     # Channels lead while the windows are cut, so that each copy is a long contiguous run.
-    planes = kernels.unfused(lambda x: jnp.pad(x.transpose(3, 1, 2, 0), [(0, 0), *half, (0, 0)]), images)
-    columns = kernels.unfused(taps, planes).reshape(size * size * channels, -1)
-    mean, rows = columns.mean(1), kernels.unfused(jnp.transpose, columns)
+    planes = movement.unfused(lambda x: jnp.pad(x.transpose(3, 1, 2, 0), [(0, 0), *half, (0, 0)]), images)
+    columns = movement.unfused(taps, planes).reshape(size * size * channels, -1)
+    mean, rows = columns.mean(1), movement.unfused(jnp.transpose, columns)
     # Centring one side is enough. With the columns on both sides, XLA's product is up to five times slower.
     covariance = jnp.dot(columns - mean[:, None], rows, precision="highest") / len(rows)
     return Patches(images.transpose(1, 2, 0, 3), rows, mean, covariance)

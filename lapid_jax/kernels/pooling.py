@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lapid_jax.models import kernels
-from lapid_jax.models.convolution import output_size
+from lapid_jax.kernels import movement
+from lapid_jax.kernels.convolution import output_size
 
 
 def _corners(blocks: jax.Array) -> list[jax.Array]:
@@ -34,13 +34,13 @@ def _spread(pooled: jax.Array, winner: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _block_max(blocks: jax.Array) -> jax.Array:
-    return kernels.isolated(lambda x: functools.reduce(jnp.maximum, _corners(x)), blocks)
+    return movement.isolated(lambda x: functools.reduce(jnp.maximum, _corners(x)), blocks)
 
 
 @_block_max.defjvp
 def _block_max_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    winner = kernels.isolated(_winner, jax.lax.stop_gradient(primals[0]))
-    return kernels.linear(_select, _spread, *primals, winner), kernels.linear(
+    winner = movement.isolated(_winner, jax.lax.stop_gradient(primals[0]))
+    return movement.linear(_select, _spread, *primals, winner), movement.linear(
         _select, _spread, *tangents, winner
     )
 
@@ -52,7 +52,7 @@ def max_pool(x: jax.Array) -> jax.Array:
         raise ValueError(f"cannot pool a {height}×{width} image")
     down, across = height // 2, width // 2
     if height % 2 or width % 2:
-        x = kernels.crop(x, np.arange(height * width).reshape(height, width)[: 2 * down, : 2 * across])
+        x = movement.crop(x, np.arange(height * width).reshape(height, width)[: 2 * down, : 2 * across])
     blocks = x.reshape(down, 2, across, 2, batch * channels)
     return _block_max(blocks).reshape(down, across, batch, channels)
 
@@ -61,4 +61,4 @@ def relu_overlapping_pool(x: jax.Array) -> jax.Array:
     """ReLU, then 3×3 max pooling with stride 2, as in a ResNet's stem."""
     counts = output_size(x, 2)
     # The zero padding cannot win wrongly, since the ReLU clips at zero anyway.
-    return jax.nn.relu(kernels.windows(x, 3, 2, 1, counts).max(0)).reshape(*counts, *x.shape[2:])
+    return jax.nn.relu(movement.windows(x, 3, 2, 1, counts).max(0)).reshape(*counts, *x.shape[2:])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,30 +13,45 @@ from flax import traverse_util
 from flax.errors import InvalidRngError
 from ml_collections import ConfigDict
 
-from lapid_jax.config import call_with, is_built_in
-from lapid_jax.configs import defaults
-from lapid_jax.data.images import ImageShape
-from lapid_jax.errors import UserError, choose, some
+from lapid_jax import backend
+from lapid_jax.data.episodes import Episode, Episodes
+from lapid_jax.data.images import ImageShape, Pixels
+from lapid_jax.errors import UserError, some
 from lapid_jax.inner_loop import InnerStep
+from lapid_jax.learners.adaptation import Adaptation, InnerLoop
 from lapid_jax.models import BACKBONES, Backbone
 from lapid_jax.models.heads import HEADS, Head, balanced_loss
-from lapid_jax.problems.adaptation import Adaptation, Params
-from lapid_jax.problems.base import Weights
+from lapid_jax.settings import Change, Group, setting
+from lapid_jax.weights import Params, PyTree, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Network(Group, section="model"):
+    """The parts of a classifier."""
+
+    name: str = setting("conv4", "The backbone", choices=BACKBONES)
+    head: str = setting("cosine", "How a task's classifier starts", Change.EVALUATION, choices=HEADS)
+    norm: str = setting(
+        "support",
+        "Whose statistics normalise a query",
+        Change.EVALUATION,
+        choices=("support", "batch", "frozen"),
+    )
 
 
 class Fitted(NamedTuple):
     """A classifier for one task."""
 
     params: Params
-    stats: Any
+    stats: PyTree
     """The statistics that normalised the support set."""
 
 
-def _flat(backbone: Any, head: Any) -> Params:
+def _flat(backbone: PyTree, head: PyTree) -> Params:
     return traverse_util.flatten_dict({"backbone": backbone, "head": head}, sep="/")
 
 
-def _nested(params: Params) -> Any:
+def _nested(params: Params) -> PyTree:
     return traverse_util.unflatten_dict(params, sep="/")
 
 
@@ -55,30 +70,17 @@ class Classifier:
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Classifier":
         """The classifier that a config describes."""
-        model, data = config.model, config.data
-        usual = defaults.get_config().model
-        # A setting left alone leaves the backbone its own default.
-        chosen = {
-            key: model[key] for key in ("filters", "activation", "convolution") if model[key] != usual[key]
-        }
-        backbone = call_with(choose("model", model.name, BACKBONES), chosen, config.extra)
+        network, pixels, episode = Network.read(config), Pixels.read(config), Episodes.read(config)
+        backbone = BACKBONES.build(config)
         if not isinstance(backbone, Backbone):
-            raise UserError(f"the model {model.name} must subclass lapid_jax.extend.Backbone")
-        if data.image_size < backbone.smallest_image:
-            raise UserError(f"{model.name} needs data.image_size of at least {backbone.smallest_image}")
-        if not {len(data.mean), len(data.std)} <= {1, data.channels}:
-            raise UserError(
-                f"data.mean and data.std need one value, or one for each of {data.channels} channels"
-            )
-        pixels = config.episode.ways * config.episode.shots * data.image_size**2
-        # An accelerator is bound by kernel launches, which recomputing adds to.
-        large = pixels * config.rule.steps > backbone.remat_above * (
-            1 if jax.default_backend() == "cpu" else 4
-        )
-        head = choose("head", model.head, HEADS)
-        shape = ImageShape(data.image_size, data.channels)
+            raise UserError(f"the model {network.name} must subclass lapid_jax.extend.Backbone")
+        if pixels.image_size < backbone.smallest_image:
+            raise UserError(f"{network.name} needs data.image_size of at least {backbone.smallest_image}")
+        work = episode.ways * episode.shots * pixels.image_size**2 * InnerLoop.read(config).steps
+        large = work > backbone.remat_above * backend.current().remat_factor
+        adaptation = Adaptation.from_config(config, large)
         return cls(
-            backbone, head, model.norm, Adaptation.from_config(config, large), shape, data.mean, data.std
+            backbone, HEADS[network.head], network.norm, adaptation, pixels.shape, pixels.mean, pixels.std
         )
 
     def init(self, key: jax.Array, ways: int) -> Weights:
@@ -90,11 +92,6 @@ class Classifier:
             raise UserError(
                 f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
             )
-        if not is_built_in(type(self.backbone)):  # Ours have no dropout, and the deep ones are slow to trace.
-            try:
-                jax.eval_shape(self.encode, variables["params"], blank)
-            except InvalidRngError as error:
-                raise UserError("a backbone gets no random numbers, so it cannot use dropout") from error
         # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
         one_class = {"kernel": features.T, "bias": features[:, 0]}
         adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))
@@ -109,24 +106,27 @@ class Classifier:
             )
         return weights
 
-    def prepare(self, images: jax.Array) -> Any:
+    def prepare(self, images: jax.Array) -> PyTree:
         """From uint8 images to the backbone's input."""
         scaled = (images.astype(float) / 255 - np.array(self.mean)) / np.array(self.std)
         return self.backbone.prepare(scaled)
 
     def encode(
-        self, backbone: Any, prepared: Any, stats: Any = None, stages: range | None = None
-    ) -> tuple[Any, Any]:
+        self, backbone: PyTree, prepared: PyTree, stats: PyTree = None, stages: range | None = None
+    ) -> tuple[PyTree, PyTree]:
         """Features, and the statistics that normalised them: `stats`, or else those of these images.
 
         With `stages`, only those run, on the output of the stages before.
         """
         if stages is not None and not stages:
             return prepared, stats or {}
-        part = () if stages in (None, self._all_stages) else (stages.start, stages.stop)  # type: ignore[union-attr]
-        if stats is not None:
-            return self.backbone.apply({"params": backbone, "stats": stats}, prepared, *part), stats
-        features, measured = self.backbone.apply({"params": backbone}, prepared, *part, mutable="stats")
+        part = () if stages is None or stages == self._all_stages else (stages.start, stages.stop)
+        try:
+            if stats is not None:
+                return self.backbone.apply({"params": backbone, "stats": stats}, prepared, *part), stats
+            features, measured = self.backbone.apply({"params": backbone}, prepared, *part, mutable="stats")
+        except InvalidRngError as error:
+            raise UserError("a backbone gets no random numbers, so it cannot use dropout") from error
         return features, measured.get("stats", {})
 
     @property
@@ -140,18 +140,20 @@ class Classifier:
     def _moving_stages(self, weights: Weights) -> range:
         """The stages from the first that the inner loop changes. Those before it are the trunk."""
         names = self.adapted_names(weights) if self.adaptation.steps else []
-        moves = [any(n.startswith(f"backbone/{stage}") for n in names) for stage in self.backbone.stages()]
-        return self._all_stages[[*moves, True].index(True) :]
+        stages = self.backbone.stages()
+        for index, stage in enumerate(stages):
+            if any(name.startswith(f"backbone/{stage}") for name in names):
+                return range(index, len(stages))
+        return range(len(stages), len(stages))
 
-    def _trunk(self, weights: Weights, images: jax.Array, stats: Any) -> tuple[Any, Any]:
+    def _trunk(self, weights: Weights, images: jax.Array, stats: PyTree) -> tuple[PyTree, PyTree]:
         """The input of the moving stages, which is the same at every inner step, and the trunk's statistics."""
         x = self.prepare(images)
-        used: dict[str, Any] = {}
+        used: dict[str, PyTree] = {}
         for index in range(self._moving_stages(weights).start):
             stage = functools.partial(self.encode, stages=range(index, index + 1))
-            x, measured = (jax.checkpoint(stage) if self.adaptation.remat else stage)(
-                weights["backbone"], x, stats
-            )
+            run = jax.checkpoint(stage) if self.adaptation.remat else stage
+            x, measured = run(weights["backbone"], x, stats)
             used |= measured
         return x, used
 
@@ -161,33 +163,32 @@ class Classifier:
         images: jax.Array,
         labels: jax.Array,
         ways: int,
-        probe: Callable[[Fitted, InnerStep], Any] = lambda fitted, step: None,
+        probe: Callable[[Fitted, InnerStep], PyTree] = lambda fitted, step: None,
         noise: jax.Array | None = None,
-    ) -> tuple[Fitted, Any]:
+    ) -> tuple[Fitted, PyTree]:
         """Adapts to a support set. Also returns `probe` of the classifier before each step."""
-        return self._fit(
-            weights, self._trunk(weights, images, self._stored(weights)), labels, ways, probe, noise
-        )
+        trunk = self._trunk(weights, images, self._stored(weights))
+        return self._fit(weights, trunk, labels, ways, probe, noise)
 
-    def _stored(self, weights: Weights) -> Any:
+    def _stored(self, weights: Weights) -> PyTree:
         return weights["stats"] if self.norm == "frozen" else None
 
     def _fit(
         self,
         weights: Weights,
-        trunk: tuple[Any, Any],
+        trunk: tuple[PyTree, PyTree],
         labels: jax.Array,
         ways: int,
-        probe: Callable[[Fitted, InnerStep], Any],
+        probe: Callable[[Fitted, InnerStep], PyTree],
         noise: jax.Array | None,
-    ) -> tuple[Fitted, Any]:
+    ) -> tuple[Fitted, PyTree]:
         one_hot, moving = jax.nn.one_hot(labels, ways), self._moving_stages(weights)
 
-        def encode(backbone: Any) -> tuple[jax.Array, Any]:
+        def encode(backbone: PyTree) -> tuple[jax.Array, PyTree]:
             features, stats = self.encode(backbone, trunk[0], self._stored(weights), moving)
             return features, trunk[1] | stats
 
-        def loss(params: Params, _: Any) -> tuple[jax.Array, Any]:
+        def loss(params: Params, _: PyTree) -> tuple[jax.Array, PyTree]:
             features, stats = encode(_nested(params)["backbone"])
             return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
@@ -201,7 +202,7 @@ class Classifier:
         )
         return Fitted(params, encode(_nested(params)["backbone"])[1]), probed
 
-    def features(self, fitted: Fitted, prepared: Any, stages: range | None = None) -> jax.Array:
+    def features(self, fitted: Fitted, prepared: PyTree, stages: range | None = None) -> jax.Array:
         """Features of queries. Only `batch` normalisation lets them depend on each other."""
         stats = None if self.norm == "batch" else fitted.stats
         return self.encode(_nested(fitted.params)["backbone"], prepared, stats, stages)[0]
@@ -211,12 +212,12 @@ class Classifier:
         return self.head.logits(weights["head"], _nested(params)["head"], features)
 
     def _query_encoder(
-        self, weights: Weights, images: jax.Array, trunk_stats: Any, ways: int
+        self, weights: Weights, images: jax.Array, trunk_stats: PyTree, ways: int
     ) -> Callable[[Fitted], jax.Array]:
         """`features` of an episode's queries. Where memory is short, it takes them a class at a time."""
         features = functools.partial(self.features, stages=self._moving_stages(weights))
 
-        def trunk(part: jax.Array) -> Any:
+        def trunk(part: jax.Array) -> PyTree:
             return self._trunk(weights, part, None if self.norm == "batch" else trunk_stats)[0]
 
         if self.norm == "batch" or not self.adaptation.remat:
@@ -229,7 +230,9 @@ class Classifier:
 
         return encode
 
-    def query_logits(self, weights: Weights, task: Any, ways: int, every_step: bool | jax.Array) -> jax.Array:
+    def query_logits(
+        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array
+    ) -> jax.Array:
         """An episode's logits after each inner step from 0, or after just the last, on a leading axis.
 
         If `every_step` is an array, it decides as the program runs whether the earlier rows are computed or zero.

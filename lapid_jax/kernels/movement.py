@@ -16,12 +16,14 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from lapid_jax import backend
+
 Kernel = Callable[..., jax.Array]
 
 
 def isolated(kernel: Kernel, *args: jax.Array) -> jax.Array:
     """`kernel(*args)`, kept out of its neighbours' fusions on CPU."""
-    if jax.default_backend() != "cpu":
+    if not backend.current().fences:
         return kernel(*args)
     return set_xla_metadata(jax.jit(kernel)(*args), inlineable="false")
 

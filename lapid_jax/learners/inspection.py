@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,8 +12,8 @@ from lapid_jax.data import episodes
 from lapid_jax.data.episodes import Episode
 from lapid_jax.data.store import Split
 from lapid_jax.inner_loop import InnerStep
-from lapid_jax.problems.base import Weights
-from lapid_jax.problems.classifier import Classifier, Fitted
+from lapid_jax.learners.classifier import Classifier, Fitted
+from lapid_jax.weights import PyTree, Weights
 
 _GAIN_TASKS = 4
 _SPECTRUM_TASKS = 16
@@ -33,7 +32,7 @@ def features_and_gains(
     queries = min(_QUERIES // ways + 1, int(split.counts.min()) - shots)
 
     @jax.jit
-    def look(weights: Weights, task: Episode) -> dict[str, Any]:
+    def look(weights: Weights, task: Episode) -> dict[str, PyTree]:
         fitted, gains = classifier.fit(
             weights,
             task.support,
@@ -70,7 +69,7 @@ def spectrum_watch(
         return {kind: [tree[n].reshape(-1, tree[n].shape[-1]) for n in names] for kind, tree in trees.items()}
 
     @jax.jit
-    def first_step(weights: Weights, task: Episode) -> Any:
+    def first_step(weights: Weights, task: Episode) -> PyTree:
         _, steps = classifier.fit(weights, task.support, task.support_labels, ways, matrices, task.noise)
         return jax.tree.map(lambda x: x[0], steps)
 

@@ -1,24 +1,28 @@
 """Scores an image from several views of it, as `eval.views` asks."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from lapid_jax.data import augmentation
+from lapid_jax.settings import Change, Group, setting
 
 
-class Views(NamedTuple):
+@dataclass(frozen=True)
+class Views(Group):
     """Each view of a support image is one more example, and a query's logits are the mean over its views."""
 
-    number: int
-    mirror: bool
-
-    @classmethod
-    def from_config(cls, config: ConfigDict) -> "Views":
-        """Only a model that was trained on mirror images is shown them."""
-        return cls(config.eval.views, config.data.augment)
+    number: int = setting(
+        1,
+        "Shifted copies of each image, in scoring and prediction",
+        Change.EVALUATION,
+        low=1,
+        high=9,
+        key="eval.views",
+    )
+    mirror: augmentation.Augment = False
+    """Only a model that was trained on mirror images is shown them."""
 
     def of(self, images: jax.Array) -> jax.Array:
         """All the views, in one batch."""

@@ -2,50 +2,50 @@
 
 import dataclasses
 import fnmatch
-import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from lapid_jax import rules
-from lapid_jax.config import call_with
-from lapid_jax.configs import defaults
-from lapid_jax.errors import UserError, choose, some
+from lapid_jax.errors import UserError, some
 from lapid_jax.inner_loop import InnerStep, adapt
+from lapid_jax.rules import RULES, Rule
 from lapid_jax.rules.base import stepwise
+from lapid_jax.settings import Change, Group, Setting, setting
+from lapid_jax.weights import Params, PyTree
 
-Params = dict[str, jax.Array]
-RULES: dict[str, Callable[..., rules.Rule]] = {
-    "lapid": rules.lapid,
-    "modgrad": rules.modgrad,
-    "alfa": rules.alfa,
-    "layer_rates": rules.layer_rates,
-    "meta_sgd": rules.meta_sgd,
-    "pid": rules.pid,
-    "sgd": rules.sgd,
-}
-# The loop's own keys, and those that a config or the `paper` preset sets whatever the method.
-_ANY_RULE = {"name", "steps", "first_order", "remat", "noise", "generated", "inputs", "context_limit"}
+MultiStepLoss = Annotated[
+    float,
+    Setting(
+        "The share of training over which every step's query loss fades out",
+        low=0,
+        key="train.multi_step_loss",
+    ),
+]
 
 
-def make_rule(config: ConfigDict) -> rules.Rule:
-    """The rule `rule.name`, given those settings of `rule` and `extra` that its function takes."""
-    settings = config.rule
-    factory = choose("rule", settings.name, RULES)
-    taken, usual = inspect.signature(factory).parameters, defaults.get_config().rule
-    for name in sorted(set(settings) - set(taken) - _ANY_RULE):
-        if settings[name] != usual[name]:
-            raise UserError(f"the rule {settings.name} does not use rule.{name}")
-    rule = call_with(factory, settings, config.extra)
-    if not isinstance(rule, rules.Rule):
-        raise UserError(
-            f"the rule {settings.name} must return a Rule; lapid_jax.rules.fixed makes one of an optax optimizer"
-        )
-    return rule
+@dataclasses.dataclass(frozen=True)
+class InnerLoop(Group, section="rule"):
+    """The settings that hold whatever the rule."""
+
+    name: str = setting("lapid", "The inner rule", Change.UNLEARNED, choices=RULES)
+    steps: int = setting(5, "Inner steps", Change.EVALUATION, low=0, high=10_000)
+    learning_rate: float = setting(
+        0.01, "The inner rate, or where learned ones start", Change.UNLEARNED, low=1e-12, on_request=True
+    )
+    first_order: bool = setting(False, "Treat the inner gradients as constants")
+    remat: str = setting(
+        "auto", "Whether inner steps are recomputed", Change.FREELY, choices=("auto", "always", "never")
+    )
+    noise: float = setting(
+        0.0, "The deviation of Gaussian noise on inner gradients", Change.EVALUATION, low=0
+    )
+    adapt: tuple[str, ...] = setting(
+        ("*",), "Patterns for the weights that the inner loop changes", Change.UNLEARNED, key="model.adapt"
+    )
 
 
 def _with_noise(
@@ -54,7 +54,7 @@ def _with_noise(
     """`tx` on noisy gradients. The loss stays exact: a look-ahead that met the same noise would chase it."""
     inner = optax.with_extra_args_support(tx)
 
-    def update(grads: Any, memory: Any, params: Any, step: jax.Array, **extra: Any) -> Any:
+    def update(grads: PyTree, memory: PyTree, params: PyTree, step: jax.Array, **extra: Any) -> PyTree:
         noisy = optax.tree.add_scale(grads, size, optax.tree.random_like(keys[step], grads))
         return inner.update(noisy, memory, params, **extra | {"grad": noisy})
 
@@ -65,7 +65,7 @@ def _with_noise(
 class Adaptation:
     """A rule, the parameters that it changes, and how it is differentiated."""
 
-    rule: rules.Rule
+    rule: Rule
     steps: int
     patterns: tuple[str, ...]
     first_order: bool
@@ -76,16 +76,13 @@ class Adaptation:
     @classmethod
     def from_config(cls, config: ConfigDict, large: bool = False) -> "Adaptation":
         """`large` says that keeping every step's activations would take much memory."""
-        settings = config.rule
-        remat = settings.remat == "always" or (settings.remat == "auto" and large)
-        return cls(
-            make_rule(config),
-            settings.steps,
-            config.model.adapt,
-            settings.first_order,
-            remat,
-            settings.noise,
-        )
+        loop, rule = InnerLoop.read(config), RULES.build(config)
+        if not isinstance(rule, Rule):
+            raise UserError(
+                f"the rule {loop.name} must return a Rule; lapid_jax.rules.fixed makes one of an optax optimizer"
+            )
+        remat = loop.remat == "always" or (loop.remat == "auto" and large)
+        return cls(rule, loop.steps, loop.adapt, loop.first_order, remat, loop.noise)
 
     def adapts(self, name: str) -> bool:
         """Whether the inner loop changes that parameter."""
@@ -99,13 +96,13 @@ class Adaptation:
 
     def run(
         self,
-        learned: Any,
+        learned: PyTree,
         params: Params,
-        loss_fn: Callable[[Params, Any], tuple[jax.Array, Any]],
-        probe: Callable[[Params, InnerStep], Any],
+        loss_fn: Callable[[Params, PyTree], tuple[jax.Array, PyTree]],
+        probe: Callable[[Params, InnerStep], PyTree],
         noise: jax.Array | None = None,
-        inputs: Any = None,
-    ) -> tuple[Params, Any]:
+        inputs: PyTree = None,
+    ) -> tuple[Params, PyTree]:
         """All parameters after adapting, and `probe(all_parameters_before_the_step, step)` for each step.
 
         `loss_fn(params, row)` gets the step's row of `inputs`, and gives `(loss, aux)`. `noise` is key

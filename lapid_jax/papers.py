@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lapid_jax.settings import Values
+
 
 class Cell(NamedTuple):
     """One score: `method` is a preset, trained on `data` with the `paper` preset."""
@@ -16,6 +18,22 @@ class Cell(NamedTuple):
     tested_on: str = ""
     steps: int = 5
     """Inner steps in the evaluation."""
+
+    @property
+    def training(self) -> tuple[list[str], Values]:
+        """The presets and the changes that give the LA-PID paper's training, over the config of `data`."""
+        changes = {"model.name": self.model, "episode.ways": self.ways, "episode.shots": self.shots}
+        changes["train.meta_batch"] = 4 if self.shots == 1 else 2
+        if self.model == "resnet18":  # As in the study that Table 6 takes these rows from.
+            changes["data.image_size"] = 224
+        return ["paper", "maml" if self.method == "finetune" else self.method], changes
+
+    @property
+    def scoring(self) -> tuple[list[str], Values]:
+        """Those of its evaluation, where the cell is not the run's own score."""
+        steps = {"rule.steps": self.steps} if self.steps != 5 else {}
+        other = {"data.name": self.tested_on} if self.tested_on else {}
+        return ["finetune"] if self.method == "finetune" else [], {**steps, **other}
 
 
 QUOTED_ONLY = "l2tt"

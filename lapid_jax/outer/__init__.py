@@ -1,0 +1,1 @@
+"""Outer optimizers, and the batches of tasks that they learn from."""

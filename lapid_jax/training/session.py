@@ -1,0 +1,131 @@
+"""Trains a config in a run folder: resolve, build, run, score."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from lapid_jax import run_folder
+from lapid_jax.data.sources import check_source
+from lapid_jax.errors import UserError
+from lapid_jax.files import local
+from lapid_jax.outer.base import Outer
+from lapid_jax.outer.descent import Descent
+from lapid_jax.outer.trust_region import PolicySearch, TrustRegion
+from lapid_jax.problems import Problem
+from lapid_jax.records import Results
+from lapid_jax.run_settings import Machine
+from lapid_jax.training import checkpoints, journal, loop, runtime
+from lapid_jax.training.evaluation import build_problem, resolved, score_run
+from lapid_jax.training.progress import Progress, fresh, resumed
+from lapid_jax.training.trained import best_of, load_checkpoint
+from lapid_jax.training.warm_start import load_origin
+from lapid_jax.weights import merged
+
+log = logging.getLogger(__name__)
+
+
+def train(config: ConfigDict, workdir: str | Path) -> Results:
+    """Trains, picks the model that is best on validation classes, and returns its test results.
+
+    Called again with the same config and folder, it resumes; with more `train.steps`, it goes on.
+
+    Args:
+        config: From `lapid_jax.config.load_config`.
+        workdir: The run folder.
+
+    Returns:
+        The content of `results.json`.
+
+    Raises:
+        UserError: If the settings or the data are wrong, the folder holds another run, or training diverges.
+        Interrupted: If a signal stopped it, once the run is saved.
+    """
+    config, folder = resolved(config), local(workdir)
+    runtime.start(config.train.meta_batch)
+    with runtime.computing(Machine.read(config)), contextlib.ExitStack() as stack:
+        with runtime.together():
+            checkpoint = _claim(folder, config, stack) if runtime.is_leader() else None
+        problem, outer, progress = _build(config, folder, checkpoint)
+        trained = progress.record["step"] == config.train.steps and bool(progress.best)
+        if runtime.from_leader(np.bool_(trained and (folder / run_folder.RESULTS).exists())):
+            log.info("%s is finished already", folder)
+            return runtime.json_from_leader(
+                lambda: run_folder.read_results(folder / run_folder.RESULTS, config)[0]
+            )
+        with runtime.together():
+            if runtime.is_leader():
+                _rewind(folder, config, progress.record["step"] if checkpoint else -1, trained)
+        if not trained:
+            progress.record["config"], progress.record["versions"] = (
+                run_folder.stored_form(config),
+                runtime.versions(),
+            )
+            loop.run(config, folder, problem, outer, progress)
+        best = merged(progress.best[0], progress.fixed)
+        results = score_run(config, problem, best_of(config, progress.checkpoint()), best)
+        if runtime.is_leader():
+            run_folder.write_inspection(folder, problem.inspect(best))
+            run_folder.write_json(folder / run_folder.RESULTS, results)
+        return results
+
+
+def _claim(folder: Path, config: ConfigDict, stack: contextlib.ExitStack) -> checkpoints.Checkpoint | None:
+    """Locks the folder, and gives its newest good checkpoint. It starts afresh only where that loses little."""
+    run_folder.check_compatible(folder, config)
+    check_source(config, folder)
+    stack.enter_context(run_folder.locked(folder))
+    run_folder.check_compatible(folder, config)  # Another process may have got there in between.
+    checkpoint = load_checkpoint(folder)
+    stored = checkpoints.newest_first(folder / run_folder.CHECKPOINTS)
+    if not checkpoint and ((folder / run_folder.RESULTS).exists() or len(stored) > 1):
+        raise UserError(f"{folder} holds a run but no readable checkpoint; choose another --workdir")
+    return checkpoint
+
+
+def outer_optimizer(config: ConfigDict, problem: Problem) -> Outer:
+    """TRPO for a loss that comes from rollouts, and descent for any other."""
+    if isinstance(problem.loss, PolicySearch):
+        return TrustRegion.read(config).on(problem.loss)
+    return Descent.read(config).on(problem.loss)
+
+
+def _build(
+    config: ConfigDict, folder: Path, checkpoint: checkpoints.Checkpoint | None
+) -> tuple[Problem, Outer, Progress]:
+    """The problem, its optimizer, and the leader's checkpoint or else a fresh start, on every process."""
+    record = runtime.json_from_leader(lambda: checkpoint.record if checkpoint else None)
+    with runtime.together():
+        if record:
+            problem = build_problem(config, record, ("train", "val"))
+            if record["data_digest"] != problem.digest:
+                raise UserError(
+                    f"the data has changed since {folder} was trained on it; choose another --workdir"
+                )
+            outer = outer_optimizer(config, problem)
+            progress = resumed(config, problem, outer, record, checkpoint)
+            log.info("%s is at step %d", folder, record["step"])
+        else:
+            origin = load_origin(config)
+            problem = build_problem(config, origin.history, ("train", "val"))
+            outer = outer_optimizer(config, problem)
+            progress = fresh(config, problem, outer, origin)
+    state, progress.fixed, progress.best = runtime.from_leader(
+        (progress.state, progress.fixed, progress.best)
+    )
+    progress.state = runtime.replicate(state)
+    return problem, outer, progress
+
+
+def _rewind(folder: Path, config: ConfigDict, step: int, trained: bool) -> None:
+    """Brings the folder back to the step that training goes on from."""
+    (folder / run_folder.RESULTS).unlink(missing_ok=True)
+    run_folder.write_json(folder / run_folder.CONFIG, run_folder.stored_form(config))
+    checkpoints.set_aside_after(folder / run_folder.CHECKPOINTS, step)
+    journal.rewind(folder, step)
+    if not trained:
+        for stale in (folder / run_folder.EVALUATIONS).glob("*.json"):
+            stale.rename(stale.with_suffix(f".json.step{run_folder.read_json(stale)['trained_steps']}"))
+        log.info("training in %s; the first step waits for the compiler", folder)
