@@ -18,7 +18,7 @@ class Backend(NamedTuple):
     remat_factor: int
     """Scales the size of task from which steps are recomputed. That adds launches, which bind an accelerator."""
     bfloat16: str
-    """JAX's name for that precision. XLA's CPU back end ignores `"bfloat16"`, but follows an algorithm."""
+    """JAX's name for that precision. XLA's CPU back end ignores `"bfloat16"`, and may follow an algorithm."""
 
 
 BACKENDS = {

@@ -87,13 +87,14 @@ def catalogue() -> Iterator[tuple[str, str, Declared]]:
 
 def readable_extra(extra: Schema) -> set[str]:
     """Those keys of `extra` that some rule, backbone or source has an argument for."""
-    tables = [entry.setting.choices for entry in _problem_keys("")[0].values()]
+    shared, _ = _problem_keys("")
+    tables = [entry.setting.choices for entry in shared.values()]
     return {
         key
         for table in tables
         if isinstance(table, Table)
         for name in table
-        for key in table.arguments(name, extra).values()
+        for key in table.arguments(name, shared | extra).values()
         if key in extra
     }
 

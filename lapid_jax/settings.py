@@ -193,6 +193,9 @@ class Table(dict[str, Callable[..., T]]):
         """With `shares`, a component also gets those keys of its section that others declare and it names."""
         super().__init__(entries)
         self.section, self._shares = section, shares
+        self._usual = {
+            key: entry for piece in entries.values() for key, entry in declared(piece, section).items()
+        }
 
     def arguments(self, name: str, shared: Collection[str]) -> dict[str, str]:
         """The key that each argument of a component takes, among `shared` and its own."""
@@ -206,19 +209,16 @@ class Table(dict[str, Callable[..., T]]):
         return keys
 
     def own_keys(self, name: str, shared: Collection[str]) -> dict[str, Declared]:
-        """What a component annotates, and any bare argument that another of its kind annotates."""
+        """What a component annotates, and any bare argument that a built-in one annotates."""
         component = self[name]
         own = dict(declared(component, self.section))
-        usual = {
-            key: entry for other in self.values() for key, entry in declared(other, self.section).items()
-        }
         for argument, parameter in _parameters(component).items():
             key = f"{self.section}.{argument}"
-            if key in usual and key not in own and EXTRA + argument not in shared:
+            if key in self._usual and key not in own and EXTRA + argument not in shared:
                 if parameter.default is parameter.empty:
-                    own[key] = usual[key]
+                    own[key] = self._usual[key]
                 elif (default := plain(parameter.default)) is not None:
-                    like = usual[key].setting
+                    like = self._usual[key].setting
                     own[key] = Declared(argument, default, Setting(like.help, like.change, own=like.own))
         return {key: entry for key, entry in own.items() if key not in traits_of(component).ignores}
 

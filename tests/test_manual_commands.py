@@ -37,8 +37,8 @@ def commands(page):
     ]
     found = [line for line in lines if re.match(r"(lapid|launch/\S+|python) [^[]*$|lapid \w+$", line)]
     others = [line for line in lines if line not in found and line != "pytest -n 2"]
-    # The rest are formulas and usage lines. A command of a new form must not pass for one.
-    assert all(re.search(r" = |^lapid \w+ \[", line) for line in others), others
+    # The rest are formulas, usage lines and installations. A command of a new form must not pass for one.
+    assert all(re.search(r" = |^lapid \w+ \[|^pip install ", line) for line in others), others
     return found
 
 

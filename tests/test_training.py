@@ -193,26 +193,42 @@ def test_the_accelerators_path_trains_the_same_run(tmp_path, monkeypatch):
     np.testing.assert_allclose(*scores, atol=0.007)
 
 
-@pytest.mark.parametrize(("precision", "least", "most"), [("float32", 0, 1e-6), ("bfloat16", 1e-3, 1e-2)])
-def test_precision_is_that_of_products_in_training_and_scoring(precision, least, most, tmp_path):
-    a, b = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
-    exact = np.float32(np.float64(a) @ np.float64(b))
+@pytest.mark.parametrize(
+    ("precision", "backend", "asked"),
+    [
+        ("float32", "accelerator", "precision = [HIGHEST, HIGHEST]"),
+        ("tensorfloat32", "accelerator", "precision = [HIGH, HIGH]"),
+        ("bfloat16", "accelerator", "precision = [DEFAULT, DEFAULT] :"),
+        ("bfloat16", "cpu", "lhs_precision_type = bf16"),
+    ],
+)
+def test_precision_reaches_the_compiler_in_training_and_scoring(precision, backend, asked, tmp_path):
+    """A CPU computes in float32 whatever it is asked, so the request is all that can be seen here."""
+    programs = []
 
-    def error(weights, task):
-        return jnp.linalg.norm((weights["backbone"] * task) @ b - exact) / np.linalg.norm(exact)
+    def square(weights):
+        programs.append(jax.jit(lambda x: x @ x).lower(np.eye(2)).as_text())
+        return jnp.sum(weights["backbone"] @ weights["backbone"])
 
-    PROBLEMS["rounding"] = lambda config, seen, splits: Problem(
-        "error",
+    PROBLEMS["square"] = lambda config, seen, splits: Problem(
+        "size",
         False,
-        dict.fromkeys(splits, Tasks(lambda key: jnp.ones(()))),
-        lambda key: {"backbone": jnp.asarray(a), "rule": {}},
-        lambda weights, task, progress: (jnp.zeros(()), Outcome(error(weights, task))),
-        lambda weights, task, every_step: error(weights, task)[None],
+        dict.fromkeys(splits, Tasks(jax.random.uniform)),
+        lambda key: {"backbone": jnp.eye(2), "rule": {}},
+        lambda weights, task, progress: (square(weights), Outcome(task)),
+        lambda weights, task, every_step: square(weights)[None],
         lambda output, task: output,
     )
-    changes = {"problem": "rounding", "precision": precision, "rule.steps": 0, "train.steps": 1}
-    scored = train(override({}, changes), tmp_path)["error"]
-    assert least <= scored <= most and least <= run_folder.read_metrics(tmp_path)[0]["error"] <= most
+    changes = {
+        "problem": "square",
+        "precision": precision,
+        "backend": backend,
+        "rule.steps": 0,
+        "train.steps": 1,
+    }
+    train(override({}, changes), tmp_path)
+    evaluate(tmp_path)
+    assert len(programs) == 4 and all(asked in program for program in programs)
 
 
 def test_a_result_counts_its_skipped_steps(tmp_path, capsys):

@@ -70,7 +70,7 @@ def table_lines(rows: Sequence[Row], against: Path | None = None) -> Lines:
         if cell in PUBLISHED:
             quoted = {"Task": task, "Backbone": cell.model, "Method": "L2TT (quoted)"}
             lines.append(dict.fromkeys(lines[0], "") | quoted | {"Published": f"{PUBLISHED[cell]:.2f}"})
-    return sorted(lines, key=lambda line: (line["Task"], line["Backbone"]))
+    return sorted(lines, key=lambda line: (line["Task"], line["Backbone"].partition(" (")[0]))
 
 
 def _cells(lines: Lines) -> list[list[str]]:

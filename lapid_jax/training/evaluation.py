@@ -122,7 +122,7 @@ def _evaluation_config(trained: ConfigDict, changes: Values, presets: Iterable[s
 
 
 def _changed(trained: ConfigDict, config: ConfigDict, *kinds: Change) -> list[str]:
-    changed = differences(trained, config)
+    changed = {key for key, (old, _) in differences(trained, config).items() if old is not None}
     return [
         key for key, entry in declarations(config).items() if key in changed and entry.setting.change in kinds
     ]
