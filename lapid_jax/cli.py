@@ -4,17 +4,20 @@ import argparse
 import contextlib
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lapid_jax
 from lapid_jax.configs import NAMED
-from lapid_jax.errors import UnknownName, UserError
+from lapid_jax.errors import Stopped, UnknownName, UserError
 from lapid_jax.papers import TABLES
 from lapid_jax.presets import PRESETS
 from lapid_jax.records import Results
+from lapid_jax.text import printable
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -108,7 +111,7 @@ def _predict(args: argparse.Namespace) -> None:
     from lapid_jax.predict.command import predict
 
     with _definitions(args.config):
-        predict(args.inputs, args.support, args.weights, args.output, args.sheet)
+        predict(args.inputs, args.support, args.weights, args.output, args.sheet, args.class_depth)
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -169,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         _repeatable(sub, "--preset", "NAME", ", ".join(PRESETS))
 
     predict = command(_predict, "classify images from a few examples of each class")
-    predict.usage = "lapid predict [RUN] --support FOLDER [options] IMAGE_OR_FOLDER ..."
+    predict.usage = "lapid predict [RUN] --support FOLDER_OR_CSV [options] IMAGE_OR_FOLDER ..."
     predict.add_argument(
         "inputs",
         nargs="+",
@@ -178,7 +181,20 @@ def _parser() -> argparse.ArgumentParser:
         help="the first may be a run or an exported file",
     )
     predict.add_argument(
-        "--support", required=True, type=Path, metavar="FOLDER", help="a folder or archive of class folders"
+        "--support",
+        required=True,
+        action="append",
+        type=Path,
+        metavar="FOLDER_OR_CSV",
+        help="repeatable: a folder or archive of class folders, or a list of files and labels",
+    )
+    predict.add_argument(
+        "--class-depth",
+        type=int,
+        choices=range(33),
+        default=0,
+        metavar="N",
+        help="how deep the class folders lie",
     )
     predict.add_argument(
         "--weights",
@@ -226,12 +242,21 @@ def _split_keys(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return rest, changes
 
 
+def _stop(number: int, frame: object) -> None:
+    """Unwinds as Ctrl-C does, so that no draft or temporary file stays."""
+    raise Stopped(number)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     logger, handler = logging.getLogger(lapid_jax.__name__), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    stops = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    usual = {
+        number: signal.signal(number, _stop) for number in stops if signal.getsignal(number) == signal.SIG_DFL
+    }
     try:
         rest, changes = _split_keys(sys.argv[1:] if arguments is None else arguments)
         parser = _parser()
@@ -248,12 +273,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError) as error:
-        print(f"lapid: error: {error}", file=sys.stderr)
+        print(f"lapid: error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as stop:
         print(f"lapid: {str(stop) or 'interrupted'}", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", 2)
     finally:
+        for number, handler_before in usual.items():
+            signal.signal(number, handler_before)
         logger.removeHandler(handler)
         logger.propagate = True
     return 0

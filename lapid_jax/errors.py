@@ -15,6 +15,14 @@ class UnknownName(UserError):
     """A name that no table holds."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A signal asked the process to end."""
+
+    def __init__(self, signal_number: int, message: str = "stopped") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """An error that suggests the nearest known name, and lists them all when they are few."""
     names = sorted(known)

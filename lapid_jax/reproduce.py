@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from lapid_jax import run_folder
 from lapid_jax.config import differences, load_config, override
 from lapid_jax.data.sources import check_source
-from lapid_jax.errors import UserError, some, unknown
+from lapid_jax.errors import Stopped, UserError, some, unknown
 from lapid_jax.files import absolute, local
 from lapid_jax.papers import QUOTED_ONLY, TABLES, Cell
 from lapid_jax.report import report
@@ -158,8 +158,10 @@ def reproduce(table: str, options: Options, dry_run: bool = False) -> None:
             with subprocess.Popen([sys.executable, "-m", "lapid_jax", *job.arguments]) as process:
                 try:
                     status = process.wait()
-                except KeyboardInterrupt:
-                    process.wait()  # It got the same Ctrl-C, and is saving its run.
+                except KeyboardInterrupt as stop:
+                    if isinstance(stop, Stopped):  # A Ctrl-C has reached it already.
+                        process.terminate()
+                    process.wait()  # It is saving its run.
                     raise
             if status in (130, 143):
                 raise KeyboardInterrupt

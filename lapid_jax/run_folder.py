@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -36,6 +38,14 @@ def read_json(path: Path) -> Stored:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
+
+
+def json_or_none(path: Path) -> Stored | None:
+    """None for a file that is missing or damaged."""
+    try:
+        return read_json(path)
+    except (UserError, FileNotFoundError):
+        return None
 
 
 def write_json(path: Path, content: object) -> None:
@@ -71,11 +81,13 @@ def record_from(stored: Stored | Record, origin: Path) -> Record:
 def read_results(path: Path, trained: ConfigDict) -> tuple[Results, ConfigDict]:
     """A results file of the run with that config, from any format so far, and the config that it was scored with."""
     results = read_json(path)
-    if "config" not in results:
-        raise UserError(f"{path} is not a results file")
+    if not isinstance(results.get("config"), dict):
+        raise UserError(f"{path} is damaged, or is not a results file")
     scored = from_stored_form(results["config"], path)
     for step in migrations.since(results["config"]["format_version"], path):
         results = step.results(results, flatten(trained), flatten(scored))
+    if lacking := sorted({*Results.__required_keys__, results.get("metric", "metric")} - results.keys()):
+        raise UserError(f"{path} is damaged: it lacks {some(lacking)}")
     return cast(Results, results), scored
 
 
@@ -105,8 +117,7 @@ def read_config(folder: Path) -> ConfigDict:
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}")
     config = from_stored_form(read_json(folder / CONFIG), folder / CONFIG)
-    if (folder / RESULTS).exists():
-        check_unedited(folder, config, read_json(folder / RESULTS).get("config"))
+    check_unedited(folder, config, (json_or_none(folder / RESULTS) or {}).get("config"))
     return config
 
 
@@ -130,6 +141,10 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
             raise UserError(f"{folder} holds {found[0]} but no {CONFIG}; choose another --workdir")
         return
     stored = read_config(folder)
+    if not (
+        read_metrics(folder) or (folder / RESULTS).exists() or any((folder / CHECKPOINTS).glob("[0-9]*"))
+    ):
+        return  # It never took a step.
     changed = _changes(stored, config)
     if changed.pop("code", None) and stored.code:
         raise UserError(
@@ -169,13 +184,24 @@ def read_metrics(folder: Path) -> list[LogLine]:
     for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
         with contextlib.suppress(ValueError):
             lines.append(json.loads(line))
-    return lines
+    return [line for line in lines if isinstance(line, dict) and "step" in line]
 
 
 def write_inspection(folder: Path, arrays: Arrays) -> None:
     """Saves the arrays that figures are drawn from."""
     with replacing(folder / INSPECTION) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_inspection(folder: Path) -> Arrays:
+    """The arrays that figures are drawn from, if the folder has them."""
+    if not (folder / INSPECTION).exists():
+        return {}
+    try:
+        with np.load(folder / INSPECTION) as arrays:
+            return dict(arrays)
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{folder / INSPECTION} is damaged") from error
 
 
 def append_durably(path: Path, content: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Keeps users' text inert in terminals, spreadsheets, Markdown and LaTeX."""
+"""Reads users' text, and keeps it inert in terminals, spreadsheets, Markdown and LaTeX."""
 
 import re
 
@@ -26,6 +26,23 @@ def spreadsheet(text: str) -> str:
         if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
         else text
     )
+
+
+def from_spreadsheet(cell: str) -> str:
+    """The inverse of `spreadsheet`."""
+    return cell[1:] if cell.startswith("'") and spreadsheet(cell[1:]) == cell else cell
+
+
+def tidy(label: str) -> str:
+    """A class's name without stray spaces."""
+    return " ".join(label.split()) or label
+
+
+def decoded(raw: bytes, legacy: str) -> str:
+    """By its byte-order mark, or else as UTF-8, or else in the `legacy` encoding."""
+    from bs4.dammit import UnicodeDammit  # Few commands read text.
+
+    return UnicodeDammit(raw, user_encodings=["utf-8", legacy]).unicode_markup or ""
 
 
 def markdown(text: str) -> str:

@@ -85,9 +85,9 @@ def picture(seed, size=16):
     return Image.fromarray(coarse).resize((size, size), Image.Resampling.BICUBIC)
 
 
-def write_classes(folder, names, count=3, size=16):
+def write_classes(folder, names, count=3, size=16, seed=0):
     """Each class is one picture under a little noise."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for label, name in enumerate(names):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for index in range(count):

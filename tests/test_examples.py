@@ -54,8 +54,8 @@ def test_a_new_rule_trains_evaluates_and_predicts(tmp_path, capsys):
     assert "add --config FILE.py" in capsys.readouterr().err
     assert cli.main(["evaluate", str(run), f"--config={file}"]) == 0
     assert run_folder.read_json(run / "results.json") == results and not (run / "evaluations").exists()
-    photos = write_classes(tmp_path / "photos", ["cat", "dog"])
-    assert cli.main(["predict", str(run), f"--config={file}", f"--support={photos}", str(photos)]) == 0
+    photos, queries = (write_classes(tmp_path / f"photos{n}", ["cat", "dog"], seed=n) for n in (0, 1))
+    assert cli.main(["predict", str(run), f"--config={file}", f"--support={photos}", str(queries)]) == 0
     assert "dog" in capsys.readouterr().out
 
     file.write_text(file.read_text().replace("optax.trace(0.9)", "optax.trace(0.5)"))

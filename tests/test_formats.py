@@ -10,18 +10,26 @@ import pickle
 import shutil
 import struct
 import sys
+import tarfile
 import threading
+from pathlib import Path
+from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 from helpers import open_data, source
 from PIL import Image
 
+from lapid_jax.config import load_config
 from lapid_jax.data import tfds
-from lapid_jax.data.classes import benchmarks
+from lapid_jax.data.archives import Spool
+from lapid_jax.data.classes import benchmark_classes, benchmarks
 from lapid_jax.data.images import ImageShape
 from lapid_jax.data.pickles import load_pickle
+from lapid_jax.data.tree import Tree
 from lapid_jax.errors import UserError
+from lapid_jax.problems import PROBLEMS
 
 SHAPE = ImageShape(32, 3)
 
@@ -137,6 +145,126 @@ def tiered(root, splits):
         )
 
 
+def opencv_pngs(label):
+    """As `cv2.imencode` gives them: a column of bytes each."""
+    return [np.frombuffer(png(image), np.uint8)[:, None] for image in pixels(label)]
+
+
+def tiered_pngs(root, splits):
+    """Ren et al.'s `compress` and `save_cache`, in their tar."""
+    for split, labels in splits.items():
+        encoded = [column for label in labels for column in opencv_pngs(label)]
+        put(root / f"tiered-imagenet/{split}_images_png.pkl", pickle.dumps(encoded, 2))
+        numbers = np.repeat(np.arange(len(labels), dtype=np.int32), 2)
+        content = {
+            "label_specific": numbers,
+            "label_general": numbers // 20,
+            "label_specific_str": list(labels),
+            "label_general_str": {0: "a kind"},
+        }
+        put(root / f"tiered-imagenet/{split}_labels.pkl", pickle.dumps(content, 2))
+    shutil.make_archive(root / "tiered-imagenet", "tar", root, "tiered-imagenet")
+    shutil.rmtree(root / "tiered-imagenet")
+
+
+def tar_bytes(members):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tarred:
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tarred.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def imagenet_tar(root, splits):
+    """A tar for each class in one tar. A class that is not wanted must not even be opened."""
+    classes = {
+        f"{label}.tar": tar_bytes({f"{label}_{n}.JPEG": png(image) for n, image in enumerate(pixels(label))})
+        for label in everything(splits)
+    }
+    put(root / "ILSVRC2012_img_train.tar", tar_bytes({"n00000001.tar": b"never read", **classes}))
+
+
+def ravis_lists(archived):
+    """His names count a class's files in the order of their numbers, which is not that of their names."""
+
+    def write(root, splits):
+        for split, labels in splits.items():
+            rows = "".join(f"{label}{place:08}.jpg,{label}\n" for label in labels for place in (1, 3))
+            put(root / f"{split}.csv", f"filename,label\n{rows}".encode())
+            for label in labels:
+                images = {9: pixels(label)[0], 10: pixels("other")[0], 100: pixels(label)[1]}
+                files = {f"{label}_{number}.JPEG": png(image) for number, image in images.items()}
+                for name, content in ({f"../{label}.tar": tar_bytes(files)} if archived else files).items():
+                    put(Path(os.path.normpath(root / "train" / label / name)), content)
+
+    return write
+
+
+def torchmeta(kind):
+    """What each of Torchmeta's `download` methods leaves."""
+
+    def write(root, splits):
+        for split, labels in splits.items():
+            with h5py.File(
+                root / ("data.hdf5" if kind in ("cifar", "omniglot") else f"{split}_data.hdf5"), "a"
+            ) as file:
+                for number, label in enumerate(labels):
+                    if kind == "pixels":
+                        file[f"datasets/{label}"] = pixels(label)
+                    elif kind == "cifar":
+                        file[f"coarse{number % 3}/{label}"] = pixels(label)
+                    elif kind == "omniglot":
+                        file[f"images_background/{label}"] = 255 - pixels(label)
+                    else:
+                        name = label if kind == "encoded" else f"thing {number}, in words"
+                        array = file.create_dataset(f"datasets/{name}", (2,), h5py.vlen_dtype(np.uint8))
+                        array[0], array[1] = map(np.squeeze, opencv_pngs(label))
+            put(root / f"{split}_labels.json", json.dumps(labels).encode())
+
+    return write
+
+
+def caltech_birds2011(root, splits):
+    """Written by tensorflow-datasets itself, with the labels as its builder makes them."""
+    import tensorflow_datasets
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    features = tensorflow_datasets.features
+
+    class CaltechBirds2011(tensorflow_datasets.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tensorflow_datasets.core.Version("0.1.1")
+
+        def _info(self):
+            kinds = {
+                "image": features.Image(),
+                "label": features.ClassLabel(num_classes=200),
+                "label_name": features.Text(),
+            }
+            return tensorflow_datasets.core.DatasetInfo(builder=self, features=features.FeaturesDict(kinds))
+
+        def _split_generators(self, downloads):
+            return {split: self._generate_examples(half) for half, split in enumerate(("train", "test"))}
+
+        def _generate_examples(self, half):
+            for label in everything(splits):
+                number, name = label.split(".")
+                yield (
+                    label,
+                    {
+                        "image": io.BytesIO(png(pixels(label)[half])),
+                        "label": int(number) - 1,
+                        "label_name": name.lower(),
+                    },
+                )
+
+    # It would otherwise ask Google's bucket for the data set's description.
+    with mock.patch.object(gcs_utils, "_is_gcs_disabled", True):
+        CaltechBirds2011(data_dir=root, file_format="array_record").download_and_prepare(
+            download_config=tensorflow_datasets.download.DownloadConfig(try_download_gcs=False)
+        )
+
+
 def cifar(binary):
     def write(root, splits):
         names, folder = everything(splits), root / "cifar-100"
@@ -213,8 +341,14 @@ def prepared(kind):
             )
         ],
         *[("mini_imagenet", w) for w in (csv_lists, mini_cache, category_split, few_shot_npz)],
-        ("tiered_imagenet", tiered),
-        ("cub", cub),
+        *[
+            ("mini_imagenet", w)
+            for w in (imagenet_tar, ravis_lists(False), ravis_lists(True), torchmeta("pixels"))
+        ],
+        *[("tiered_imagenet", w) for w in (tiered, tiered_pngs, imagenet_tar, torchmeta("in words"))],
+        *[("cub", w) for w in (cub, torchmeta("encoded"), caltech_birds2011)],
+        ("cifar_fs", torchmeta("cifar")),
+        ("omniglot", torchmeta("omniglot")),
     ],
 )
 def test_every_form_gives_the_same_classes(name, write, tmp_path):
@@ -259,6 +393,29 @@ def test_mini_imagenet_takes_600_a_class_from_imagenets_tree(tmp_path):
             png(np.array([[index % 256, index // 256]], np.uint8)),
         )
     assert open_data("mini_imagenet", str(tmp_path), SHAPE)["test"].counts.tolist() == [600] + [2] * 19
+
+
+@pytest.mark.parametrize(
+    ("write", "other"), [(imagenet_tar, True), (ravis_lists(False), False), (mini_cache, False)]
+)
+def test_a_mini_imagenet_of_other_images_is_marked(write, other, tmp_path):
+    write(tmp_path, benchmarks()["mini_imagenet"])
+    config = load_config(
+        "mini_imagenet",
+        {"data.path": tmp_path, "data.image_size": 32, "episode.shots": 1, "episode.queries": 1},
+    )
+    assert PROBLEMS["classification"](config).protocol["other_images"] == other
+
+
+@pytest.mark.parametrize(
+    ("write", "most"),
+    [(archived("zip"), 0), (archived("tar"), 0), (archived("gztar"), 1), (prepared("tfrecord"), 0)],
+)
+def test_no_image_gets_a_file_of_its_own(write, most, tmp_path):
+    write(tmp_path / "data", benchmarks()["fc100"])
+    (tmp_path / "scratch").mkdir()
+    found = benchmark_classes("fc100", Tree.scan(tmp_path / "data"), Spool(tmp_path / "scratch"))
+    assert len(found.splits["train"]) == 60 and len(list(tmp_path.glob("scratch/**/*"))) == most
 
 
 def test_a_python_2_pickle(tmp_path):

@@ -9,9 +9,8 @@ import shutil
 import sys
 from pathlib import Path
 
-import pillow_heif
 import pytest
-from helpers import PAGES, PATH, ROOT, picture, python_blocks, run, write_classes
+from helpers import PAGES, PATH, ROOT, python_blocks, run, write_classes
 
 from lapid_jax import cli, run_folder
 from lapid_jax.data.classes import benchmarks
@@ -60,11 +59,13 @@ def provide(word, finished_run):
         case "photos" | "many_classes":
             write_classes(path, [f"class{index}" for index in range(15)], count=6)
         case "labelled" | "unsorted":
-            write_classes(path, ["cat", "dog"])
+            write_classes(path, ["cat", "dog"], seed=len(word) + (word[0] == "u"))
+        case "more":
+            write_classes(path, ["cat", "dog"], seed=20)
         case "labelled.zip":
             shutil.make_archive("labelled", "zip", write_classes(Path("packed"), ["cat", "dog"]))
         case "one_more.heic":
-            pillow_heif.from_pillow(picture(0, 64)).save(path)
+            shutil.copy(ROOT / "tests/fixtures/heic/orientation1.heic", path)
         case "mine.py":
             path.write_text(python_blocks(ROOT / "docs/extending.md")[0])
         case "runs/mini" | "runs/a" | "runs/b":

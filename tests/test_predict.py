@@ -2,18 +2,22 @@ import csv
 import itertools
 import os
 import shutil
+import signal
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers import open_data, picture, tiny, write_classes
 from PIL import Image
 
 from lapid_jax import cli
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError
-from lapid_jax.predict import learn
-from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, pretrained_features
+from lapid_jax.predict import Predictor, learn
+from lapid_jax.predict.fitting import pretrained_features
+from lapid_jax.predict.predictor import DEFAULT_WEIGHTS
 from lapid_jax.training import export, load_trained, train
 
 downloads = pytest.mark.skipif(
@@ -51,7 +55,7 @@ def test_queries_are_read_as_they_are_needed(finished_run):
 def test_command_line(finished_run, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "support", NAMES)
-    write_classes(tmp_path / "queries", NAMES, count=1)
+    write_classes(tmp_path / "queries", NAMES, count=1, seed=1)
     picture(0).save("=photo.JPG")
     export(finished_run, "model.safetensors")
     shutil.make_archive("support", "zip", ".", "support")
@@ -97,8 +101,8 @@ def test_command_line(finished_run, tmp_path, capsys, monkeypatch):
         (["--output", photo], ".csv"),
         (["support.zip"], "unpack"),
         (["gone"], "gone does not"),
-        (["support/猫"], "make up the class 猫"),
-        (list(map(str, tmp_path.glob("support/a, b/*"))), "make up the class a, b"),
+        (["support/猫"], "example of the class 猫"),
+        (list(map(str, tmp_path.glob("support/a, b/*"))), "example of the class a, b"),
         (["--output", "mine.csv"], "mine.csv exists"),
     ]:
         assert cli.main(["predict", "--support", "support", *mistake, "queries"]) == 1
@@ -110,8 +114,9 @@ def test_bad_support_sets_are_named(finished_run, tmp_path):
     for support, reason in [
         ({"a": [image]}, "two classes"),
         ({"a": [image], "b": []}, "no images: b"),
+        ({"a": image, "b": image}, "same picture has two labels"),
         ({"a": image, "b": "gone.png"}, "gone.png"),
-        (["cat", "dog"], "one folder of class folders"),
+        ([image, image], "must be folders"),
     ]:
         with pytest.raises(UserError, match=reason):
             learn(support, finished_run)
@@ -213,3 +218,97 @@ def test_pretrained_weights_start_a_run_and_mark_it(tmp_path):
     assert hf_hub_download(source, "model.safetensors", revision=protocol["pretrained_revision"])
     stem = load_pretrained(source).weights["backbone"]["stem"]["kernel"]
     np.testing.assert_array_equal(load_trained(tmp_path / "run").arrays["best/0/backbone/stem/kernel"], stem)
+
+
+@pytest.fixture
+def predict(finished_run, tmp_path, monkeypatch, capsys):
+    """The command's exit status, its rows as `(label, probability, path)`, and its messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments):
+        status = cli.main(["predict", str(finished_run), *arguments])
+        printed = capsys.readouterr()
+        return status, [tuple(line.split()) for line in printed.out.splitlines()[1:]], printed.err
+
+    return command
+
+
+def test_a_query_is_never_its_own_example(predict):
+    write_classes(Path("set/train"), ["cat", "dog"])
+    shutil.copytree(write_classes(Path("set/test"), ["cat", "dog"], seed=1), "copies")
+    alone = predict("--support=set/train", "set/test")[1]
+    assert predict("--support=set", "set/test")[:2] == (0, alone)
+    assert [row[:2] for row in predict("--support=set", "copies")[1]] == [row[:2] for row in alone]
+    shutil.copy("set/train/dog/1_0.png", "copies/picked.png")
+    assert ("dog", "example", "copies/picked.png") in predict("--support=set/train", "copies")[1]
+    status, _, said = predict("--support=set/train", "set/train")
+    assert status == 1 and "every image to classify is an example" in said
+    shutil.copytree("set/test/cat", "set/train/holiday")
+    status, _, said = predict("--support=set/train", "set/train/holiday/0_0.png")
+    assert status == 1 and "example of the class holiday" in said
+
+
+def test_corrected_output_is_never_lost_and_teaches_the_next_round(predict):
+    write_classes(Path("support"), ["=cat", "dog"])
+    write_classes(Path("first"), ["=cat", "dog", "bird"], seed=1)
+    write_classes(Path("second"), ["=cat", "dog", "bird"], seed=2)
+    command = ["--support=support", "--output=out/labels.csv", "first"]
+    assert predict(*command)[0] == predict(*command)[0] == 0
+    lines = Path("out/labels.csv").read_text().splitlines()
+    rows = [(path, "bird" if "bird" in path else label, p) for path, label, p in csv.reader(lines)]
+    corrected = "".join(";".join(row) + "\r\n" for row in rows).encode("utf-16")
+    Path("out/labels.csv").write_bytes(corrected)
+    status, _, said = predict(*command)
+    assert status == 1 and "may hold corrections" in said and Path("out/labels.csv").read_bytes() == corrected
+    status, rows, said = predict("--support=support", "--support=out/labels.csv", "second")
+    assert status == 0 and "=cat (6), bird (3), dog (6)" in said
+    assert [label for label, _, _ in rows] == [path.split("/")[1] for _, _, path in rows]
+
+
+def test_an_edit_or_a_signal_in_the_middle_leaves_nothing_of_ours(predict, monkeypatch):
+    write_classes(Path("support"), ["cat", "dog"])
+    write_classes(Path("queries"), ["cat"], seed=1)
+    classify, command = Predictor.classify, ["--support=support", "--output=out/labels.csv", "queries"]
+
+    def meanwhile(event):
+        def disturbed(*arguments):
+            yield from classify(*arguments)
+            event()
+
+        monkeypatch.setattr(Predictor, "classify", disturbed)
+        return predict(*command)[0], [path.read_text() for path in Path("out").iterdir()]
+
+    assert meanwhile(lambda: signal.raise_signal(signal.SIGTERM)) == (143, [])
+    assert meanwhile(lambda: Path("out/labels.csv").write_text("mine")) == (1, ["mine"])
+
+
+def test_twelve_bit_images_give_the_clean_answers(predict):
+    for seed, folder in enumerate(("support", "queries")):
+        for path in write_classes(Path(folder), ["cat", "dog"], seed=seed).glob("*/*"):
+            grey = np.asarray(Image.open(path).convert("L")) // (1 + 4 * (path.parent.name == "dog"))
+            Image.fromarray(grey).save(path)
+            Path("deep", path.parent).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.rint(grey * (4095 / 255)).astype(np.uint16)).save("deep" / path)
+    clean, deep = (predict(f"--support={top}support", f"{top}queries")[1] for top in ("", "deep/"))
+    assert [row[:2] for row in deep] == [row[:2] for row in clean] and len(clean) == 6
+
+
+@downloads
+@pytest.mark.parametrize(
+    ("source", "change", "reason"),
+    [
+        ("timm/resnet18.a1_in1k", {"layer1.0.se.fc1.weight": (4, 64)}, "would not use: layer1.0.se"),
+        ("timm/resnet18.a1_in1k", {"layer1.0.conv2.weight": (64, 2, 3, 3)}, "not its widths"),
+        (DEFAULT_WEIGHTS, {"embeddings.register_tokens": (1, 4, 384)}, "would not use: embeddings.register"),
+    ],
+)
+def test_weights_of_a_related_network_are_refused(source, change, reason, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    tensors = safetensors.numpy.load_file(hf_hub_download(source, "model.safetensors"))
+    changed = tensors | {name: np.zeros(shape, np.float32) for name, shape in change.items()}
+    safetensors.numpy.save_file(changed, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=reason):
+        pretrained_features(str(tmp_path))
+    with pytest.raises(UserError, match="is a resnetblur50"):
+        pretrained_features("timm/resnetblur50.bt_in1k")

@@ -1,15 +1,17 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from lapid_jax.config import load_config
+from lapid_jax.models.perceptron import init_perceptron
 from lapid_jax.problems.environments import ENVIRONMENTS, Environment, roll_out, surrogate
 from lapid_jax.problems.reinforcement import reinforcement
 from lapid_jax.report import report
 from lapid_jax.training import runtime, train
 from lapid_jax.training.feed import Feed
-from lapid_jax.training.session import outer_optimizer
+from lapid_jax.training.plan import outer_optimizer
 from lapid_jax.training.step import compile_steps, initial_state
 from lapid_jax.weights import split
 
@@ -35,6 +37,21 @@ def test_policy_gradient_matches_the_closed_form():
     gradient = jax.grad(surrogate)(params, roll_out(bandit, params, KEY, KEY, 400_000))
     expected = np.array([2 * mean, 2 * std**2]) / np.sqrt(4 * mean**2 * std**2 + 2 * std**4)
     np.testing.assert_allclose([gradient["layer1/bias"][0], gradient["log_std"][0]], expected, rtol=0.03)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_an_observation_may_have_any_shape(shape):
+    size = np.prod(shape, dtype=int)
+
+    def world(form):
+        seen = jnp.arange(size).reshape(form)
+        return Environment(
+            lambda *keys: ((), seen), lambda key, state, a: ((), seen + a[0], a[0], False), 1, 3
+        )
+
+    params = init_perceptron(KEY, [size, 1]) | {"log_std": jnp.zeros(1)}
+    shaped, flat = (roll_out(world(form), params, KEY, KEY, 4) for form in (shape, (-1,)))
+    chex.assert_trees_all_equal(shaped, flat)
 
 
 def test_navigation_clips_actions_and_ends_at_the_goal():

@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from helpers import assert_same_run, flags, tiny
+from helpers import LAPID, assert_same_run, flags, run, tiny
 
-from lapid_jax import run_folder
+from lapid_jax import cli, run_folder
 from lapid_jax.errors import UserError
 from lapid_jax.training import checkpoints, load_trained, train
 
@@ -60,15 +61,15 @@ def test_signals(moment, number, status, saved, finished_run, tmp_path):
 
 @pytest.mark.parametrize("damage", ["flipped", "emptied"])
 def test_a_damaged_newest_checkpoint(damage, finished_run, tmp_path):
-    run = shutil.copytree(finished_run, tmp_path / "run")
-    files = [path for path in (run / "checkpoints/40").rglob("*") if path.is_file()]
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    files = [path for path in (folder / "checkpoints/40").rglob("*") if path.is_file()]
     for path in files if damage == "emptied" else [path for path in files if path.parent.name == "d"]:
         content = bytearray(b"" if damage == "emptied" else path.read_bytes())
         content[len(content) // 2 : len(content) // 2 + 8] = bytes(8)
         path.write_bytes(content)
-    assert load_trained(run).record["step"] == 30
-    train(tiny(), run)
-    assert_same_run(run, finished_run)
+    assert load_trained(folder).record["step"] == 30
+    train(tiny(), folder)
+    assert_same_run(folder, finished_run)
 
 
 def test_a_full_disk_and_checkpoints_by_time(finished_run, tmp_path, monkeypatch):
@@ -90,22 +91,50 @@ def test_a_full_disk_and_checkpoints_by_time(finished_run, tmp_path, monkeypatch
 
 
 def test_a_run_is_never_overwritten_but_may_go_on(finished_run, tmp_path):
-    run = shutil.copytree(finished_run, tmp_path / "run")
+    folder = shutil.copytree(finished_run, tmp_path / "run")
     for changes, reason in [
         ({"seed": 1}, "seed is 0 there and 1 here"),
         ({"train.steps": 39}, "train.steps is 40"),
     ]:
         with pytest.raises(UserError, match=reason):
-            train(tiny(changes), run)
-    with run_folder.locked(run), pytest.raises(UserError, match="another process"):
-        train(tiny(), run)
-    assert train(tiny(), run) == run_folder.read_json(finished_run / "results.json")
-    assert_same_run(run, finished_run)
-    assert train(tiny({"train.steps": 50}), run)["trained_steps"] == 50
-    assert run_folder.read_metrics(run)[:-2] == run_folder.read_metrics(finished_run)
-    shutil.rmtree(run / "checkpoints")
+            train(tiny(changes), folder)
+    with run_folder.locked(folder), pytest.raises(UserError, match="another process"):
+        train(tiny(), folder)
+    assert train(tiny(), folder) == run_folder.read_json(finished_run / "results.json")
+    assert_same_run(folder, finished_run)
+    assert train(tiny({"train.steps": 50}), folder)["trained_steps"] == 50
+    assert run_folder.read_metrics(folder)[:-2] == run_folder.read_metrics(finished_run)
+    shutil.rmtree(folder / "checkpoints")
     with pytest.raises(UserError, match="no readable checkpoint"):
-        train(tiny({"train.steps": 50}), run)
-    (run / "config.json").unlink()
+        train(tiny({"train.steps": 50}), folder)
+    (folder / "config.json").unlink()
     with pytest.raises(UserError, match=r"no config\.json"):
-        train(tiny(), run)
+        train(tiny(), folder)
+
+
+def test_a_truncated_checkpoint_takes_one_line(finished_run, tmp_path):
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    largest = max(folder.glob("checkpoints/40/ocdbt.process_0/d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    said = run([*LAPID, "export", folder, tmp_path / "model.safetensors"]).stderr.splitlines()
+    assert len(said) == 2 and "damaged checkpoint" in said[0] and "at step 30" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("results.json", b"{}"),
+        ("results.json", b'{"accuracy": 0.'),
+        ("results.json", b"[1]"),
+        ("inspection.npz", b"junk"),
+        ("inspection.npz", b""),
+    ],
+)
+def test_a_damaged_result_is_named_and_made_again(name, content, finished_run, tmp_path, capsys):
+    folder = shutil.copytree(finished_run, tmp_path / "run")
+    (folder / name).write_bytes(content)
+    assert cli.main(["report", str(folder)]) == (name == "results.json")
+    assert f"{name} is damaged" in capsys.readouterr().err
+    assert train(tiny(), folder) == run_folder.read_json(finished_run / "results.json")
+    assert_same_run(folder, finished_run)
+    np.testing.assert_equal(run_folder.read_inspection(folder), run_folder.read_inspection(finished_run))

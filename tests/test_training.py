@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -11,7 +12,7 @@ from helpers import ROOT, assert_same_run, final_arrays, flags, open_data, tiny,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lapid_jax
-from lapid_jax import adapt, cli, run_folder
+from lapid_jax import adapt, cli, memory, run_folder
 from lapid_jax.config import NAMED, load_config, override
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError
@@ -19,7 +20,7 @@ from lapid_jax.outer.descent import Descent
 from lapid_jax.problems import PROBLEMS, Outcome, Problem, Tasks
 from lapid_jax.report import report
 from lapid_jax.report.summary import describe
-from lapid_jax.training import evaluate, export, load_trained, loop, runtime, train
+from lapid_jax.training import evaluate, export, load_trained, plan, runtime, train
 from lapid_jax.training.feed import Feed
 from lapid_jax.training.scoring import stream_key
 from lapid_jax.training.step import MAX_STRAIN, compile_steps, initial_state, take_step
@@ -174,13 +175,16 @@ def test_fixed_weights_stay_as_they_began_and_are_stored_once(finished_run, tmp_
 
 
 def test_the_accelerators_path_trains_the_same_run(tmp_path, monkeypatch):
-    short, programs, compile_steps = {"train.steps": 3}, [], loop.compile_steps
+    short, programs, lower = {"train.steps": 3}, [], plan.compile_steps
 
     def recording(outer, feed):
-        steps = compile_steps(outer, feed)
-        return lambda *args: programs.append(steps.lower(*args).as_text()) or steps(*args)
+        def lowered(*args):
+            programs.append((program := lower(outer, feed).lower(*args)).as_text())
+            return program
 
-    monkeypatch.setattr(loop, "compile_steps", recording)
+        return SimpleNamespace(lower=lowered)
+
+    monkeypatch.setattr(plan, "compile_steps", recording)
     scores = [
         train(tiny(short | {"backend": name}), tmp_path / name)["per_step"] for name in ("cpu", "accelerator")
     ]
@@ -324,6 +328,34 @@ def test_a_folder_from_another_domain_is_scored_whole(count, copied_run, tmp_pat
     assert results["pixel_nearest_neighbour"] == 1  # Each class kept its own images.
 
 
+def test_work_is_sliced_and_recomputed_until_it_fits(tmp_path, monkeypatch, caplog):
+    """The machine here has a byte less than each plan needs, until the third."""
+    config, planned, real = (
+        tiny({"train.steps": 2, "backend": "accelerator", "rule.steps": 5}),
+        [],
+        memory.planned_bytes,
+    )
+    roomy = train(config, tmp_path / "roomy")
+    monkeypatch.setattr(memory, "planned_bytes", lambda program: planned.append(real(program)) or planned[-1])
+    monkeypatch.setattr(
+        memory, "device_bytes", lambda sharing=None: planned[:2][-1] - 1 if planned else 10**9
+    )
+    with caplog.at_level("INFO"):
+        tight = train(config, tmp_path / "tight")
+    assert (
+        planned[0] > planned[1] > planned[2]
+        and "1 task(s) at a time" in caplog.text
+        and "recomputing" in caplog.text
+    )
+    np.testing.assert_allclose(tight["per_step"], roomy["per_step"], atol=0.007)
+
+
+def test_a_folder_with_no_step_is_free(finished_run, tmp_path):
+    run_folder.write_json(tmp_path / "config.json", run_folder.stored_form(tiny({"model.filters": 999})))
+    train(tiny(), tmp_path)
+    assert_same_run(tmp_path, finished_run)
+
+
 def test_a_url_is_not_taken_for_a_folder(finished_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for command in (
@@ -460,6 +492,18 @@ def test_named_configs_load(name):
         ("--config.episode.shots=50", "too few"),
         ("--config.data.image_size=8", "at least 16"),
         ("--config.model.adapt=haed/*", "must match a parameter"),
+        ("--config.data.image_size=1024", "lower data.image_size"),
+        (
+            "--config=cifar_fs --config.data.path=. --config.data.image_size=1024 --config.episode.shots=999",
+            "one task needs",
+        ),
+        ("--config.model.filters=100000", "model.filters"),
+        ("--config.train.meta_batch=100000", "lower train.meta_batch"),
+        (
+            "--config=sinusoid --config.episode.shots=1000 --config.model.hidden=99999 "
+            "--config.train.meta_batch=99999 --config.train.task_slice=99999",
+            "a training step needs",
+        ),
         ("--config.model.fixed=blok1/*", "matches none"),
         ("--config.model.norm=frozen", "model.init_from"),
         ("--config.model.init_from=runs/typo", "does not exist"),

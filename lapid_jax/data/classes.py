@@ -1,18 +1,20 @@
-"""From the groups that a source holds to named classes, and from those to splits."""
+"""From what a source holds to named classes in splits."""
 
 import collections
 import functools
 import hashlib
 import json
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
-from pathlib import Path
+from typing import NamedTuple
 
 from lapid_jax.data import formats
-from lapid_jax.data.formats import SPLIT_NAMES, Group
-from lapid_jax.data.images import SUFFIXES, Picture, is_image
-from lapid_jax.data.tree import Parts, Tree, walk
+from lapid_jax.data.archives import File, Spool, archive_stem
+from lapid_jax.data.formats import Group
+from lapid_jax.data.images import Picture
+from lapid_jax.data.layout import Example
+from lapid_jax.data.tree import Tree, is_content
 from lapid_jax.errors import UserError, some
 
 SPLITS = ("train", "val", "test")
@@ -20,7 +22,28 @@ Classes = dict[str, list[Picture]]
 Splits = dict[str, Classes]
 _MINI_CLASS_SIZE = 600
 
-log = logging.getLogger(__name__)
+
+class Found(NamedTuple):
+    """A source's pictures, before they are decoded."""
+
+    splits: Splits
+    notes: Sequence[str] = ()
+    """Said whenever the source is used."""
+    is_benchmark: bool = False
+    users_splits: bool = False
+    """Whether the user chose which classes are held out."""
+    other_images: bool = False
+    """Whether it is a mini-ImageNet of other images than the published one."""
+    watched: Sequence[str] = ()
+    """Files outside its fingerprint, whose change must rebuild the cache too."""
+
+
+class Division(NamedTuple):
+    """How classes that come without splits are given some."""
+
+    seed: int = 0
+    ways: int = 5
+    """The fewest classes that it leaves in a split."""
 
 
 @functools.cache
@@ -29,146 +52,137 @@ def benchmarks() -> dict[str, dict[str, list[str]]]:
     return json.loads(resources.files(__package__).joinpath("class_splits.json").read_text())
 
 
-def benchmark_classes(name: str, tree: Tree, scratch: Path) -> Splits:
+def wanted_by(benchmark: str) -> Callable[[str], bool]:
+    """A test of names that passes over the folders and archives of ImageNet's other classes."""
+    labels = {label for split in benchmarks()[benchmark].values() for label in split}
+
+    def wanted(name: str) -> bool:
+        stem = archive_stem(name) or name
+        return is_content(name) and (stem in labels or not re.fullmatch(r"n\d{8}", stem))
+
+    return wanted
+
+
+def _plain(label: str) -> str:
+    """tensorflow-datasets drops the numbers and capitals of CUB's class names."""
+    return re.sub(r"^\d+\.", "", label).lower()
+
+
+def _by_name(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    """A class is named by a group's last folder, or by its last two."""
+    found = collections.defaultdict(list)
+    for group in groups:
+        if "segmentations" not in group.place:  # CUB's masks sit in folders named like its classes.
+            for length in range(1, min(len(group.place), 2) + 1):
+                found[_plain("/".join(group.place[-length:]))].append(group)
+    return found
+
+
+def benchmark_classes(name: str, tree: Tree, spool: Spool) -> Found:
     """A benchmark's classes, from the first form of data in the tree that holds them all.
 
     Forms are never mixed: two differently resized copies of one photo could land on both sides of an episode.
     """
     wanted = benchmarks()[name]
-    fewest_missing = [label for labels in wanted.values() for label in labels]
+    fewest_missing = labels = [label for split in wanted.values() for label in split]
     # Archives are opened only if the loose files fall short, since people keep both.
-    for unpacking in (False, True):
-        if unpacking and not tree.unpack(scratch):
-            break
+    while True:
         for reader in formats.readers(name):
-            groups = list(reader(tree, scratch))
+            try:
+                groups = list(reader(tree, spool))
+            except UserError:
+                if tree.archives():  # A list's images may be in one.
+                    break
+                raise
             if any(group.numbered for group in groups):
-                return _numbered(name, groups, tree.root)
-            found: Classes = collections.defaultdict(list)
-            for place, pictures, _ in groups:
-                if "segmentations" not in place:  # CUB's masks sit in folders named like its classes.
-                    for length in range(1, min(len(place), 2) + 1):
-                        found["/".join(place[-length:])] += pictures
-            missing = [label for labels in wanted.values() for label in labels if label not in found]
-            if not missing:
-                return {
-                    split: {label: _trimmed(name, found[label]) for label in wanted[split]}
-                    for split in SPLITS
-                }
+                return Found(_numbered(name, groups, tree), is_benchmark=True)
+            found = _by_name(groups)
+            if not (missing := [label for label in labels if _plain(label) not in found]):
+                return _named(name, {label: found[_plain(label)] for label in labels})
             fewest_missing = min(fewest_missing, missing, key=len)
-    raise UserError(f"{tree.root} lacks {len(fewest_missing)} class(es) of {name}: {some(fewest_missing)}")
+        if not tree.archives():
+            raise UserError(
+                f"{tree.root} lacks {len(fewest_missing)} class(es) of {name}: {some(fewest_missing)}"
+            )
+        tree.open_archives(spool)
 
 
-def _trimmed(name: str, pictures: list[Picture]) -> list[Picture]:
+def _named(name: str, groups: dict[str, list[Group]]) -> Found:
+    classes = {label: [x for group in parts for x in group.pictures] for label, parts in groups.items()}
+    other_images = name == "mini_imagenet" and not all(
+        group.ravis for parts in groups.values() for group in parts
+    )
+    if name == "mini_imagenet":
+        classes = {label: _trimmed(pictures) for label, pictures in classes.items()}
+    notes = [
+        "these are not known to be the images that Ravi and Larochelle chose; put their three lists beside them"
+    ]
+    splits = {split: {label: classes[label] for label in benchmarks()[name][split]} for split in SPLITS}
+    return Found(splits, notes if other_images else (), is_benchmark=True, other_images=other_images)
+
+
+def _trimmed(pictures: list[Picture]) -> list[Picture]:
     """mini-ImageNet has 600 images a class, where ImageNet's own folders have about 1,300."""
-    by_name = {picture.name: picture for picture in pictures if isinstance(picture, Path)}
-    if name != "mini_imagenet" or len(by_name) <= _MINI_CLASS_SIZE:
+    by_name = {picture.name: picture for picture in pictures if isinstance(picture, File)}
+    if len(by_name) <= _MINI_CLASS_SIZE:
         return pictures
     # In reverse order, so that the training set's `n0…` files come before the validation set's `ILSVRC…`.
     return [by_name[file] for file in sorted(by_name, reverse=True)[:_MINI_CLASS_SIZE]]
 
 
-def _numbered(name: str, groups: list[Group], root: Path) -> Splits:
+def _numbered(name: str, groups: list[Group], tree: Tree) -> Splits:
     splits: Splits = {split: {} for split in SPLITS}
-    for (split, label), pictures, _ in sorted(groups, key=lambda group: group.place):
-        splits[split].setdefault(label, []).extend(pictures)
+    for group in sorted(groups, key=lambda group: group.place):
+        split, label = group.place
+        splits[split].setdefault(label, []).extend(group.pictures)
     for split, labels in benchmarks()[name].items():
         if len(splits[split]) != len(labels):
             raise UserError(
-                f"{root} holds {len(splits[split])} {split} classes, and {name} has {len(labels)}"
+                f"{tree.root} holds {len(splits[split])} {split} classes, and {name} has {len(labels)}"
             )
     return splits
 
 
-def image_files(path: Path) -> Iterator[Path]:
-    """That file, or the images anywhere under that folder, one at a time."""
-    if not path.is_dir():
-        yield path
-        return
-    found = ignored = 0
-    for _, file, is_folder in walk(path):
-        if not is_folder and is_image(file):
-            found += 1
-            yield file
-        elif not is_folder:
-            ignored, example = ignored + 1, file
-    if not found:
-        raise UserError(f"{path} holds no images")
-    if ignored:
-        log.warning("ignored %d file(s) that are not images, such as %s", ignored, example)
+def by_class(examples: Iterable[Example]) -> Classes:
+    """The pictures of each class, in the order of their names."""
+    classes = collections.defaultdict(list)
+    for example in examples:
+        classes[example.label].append(example.picture)
+    return dict(sorted(classes.items()))
 
 
-def own_classes(tree: Tree, scratch: Path) -> tuple[Classes, dict[str, set[str]]]:
-    """A user's classes in sorted order, and the splits that each is filed under."""
-    # Beside class folders, an archive is the download that they came from, not one more class.
-    if len({parts[:-1] for parts, path in tree.files if path.suffix.lower() in SUFFIXES}) < 2:
-        tree.unpack(scratch)
-    for reader in formats.readers("folder"):
-        if groups := list(reader(tree, scratch)):
-            break
-    else:
-        raise UserError(f"{tree.root} holds no images")
-    if reader is formats.image_folders:
-        groups = _class_folders(tree, groups)
-    classes: Classes = collections.defaultdict(list)
+def _filed_splits(examples: Sequence[Example], notes: list[str]) -> dict[str, str]:
+    """Each class's split as the user filed it. Splits of images, which share their classes, count as none."""
     filed = collections.defaultdict(set)
-    for (split, *label), pictures, _ in groups:
-        classes["/".join(label)] += pictures
-        filed["/".join(label)].add(SPLIT_NAMES.get(split.lower(), ""))
-    return dict(sorted(classes.items())), filed
-
-
-def _class_folders(tree: Tree, groups: list[Group]) -> list[Group]:
-    """Renames groups as `(split or "", class)`: a class is a top folder, with everything under it."""
-    places = [group.place for group in groups]
-    depth = 0
-    # A folder wraps the classes if it alone holds images, all in folders of its own.
-    while all(len(place) > depth + 1 and place[depth] == places[0][depth] for place in places):
-        depth += 1
-    wrapper = places[0][:depth]
-    by_split = all(len(p) > depth + 1 and p[depth].lower() in SPLIT_NAMES for p in places if len(p) > depth)
-    level = depth + by_split
-
-    def rename(place: Parts) -> Parts:
-        return (place[depth] if by_split else "", place[level])
-
-    kept = [Group(rename(place), pictures) for place, pictures, _ in groups if len(place) > level]
-    if not kept:
+    for example in examples:
+        filed[example.label].add(example.split or "train")
+    shared = sorted(label for label, splits in filed.items() if len(splits) > 1)
+    if not shared:
+        return {label: min(splits) for label, splits in filed.items()}
+    held_out = [label for label, splits in filed.items() if splits != {"train"}]
+    if len(shared) < len(held_out):
         raise UserError(
-            f"{tree.root} holds images but no class folders; put each class in a folder of its own"
+            f"the class(es) {some(shared)} stand in several splits, which otherwise hold different classes; "
+            "keep each class in one"
         )
-    filled = {group.place[1] for group in kept}
-    candidates = (f for f in tree.folders if len(f) == level + 1 and f[:depth] == wrapper)
-    empty = sorted(
-        "/".join(f)
-        for f in candidates
-        if f[level] not in filled and (not by_split or f[depth].lower() in SPLIT_NAMES)
-    )
-    if empty:
-        raise UserError(f"{tree.root} has class folder(s) with no images: {some(empty)}")
-    used = {picture for group in kept for picture in group.pictures}
-    if ignored := ["/".join(parts) for parts, path in tree.files if path not in used]:
-        log.warning(
-            "ignored %d file(s) that are outside the class folders, or are not images: %s",
-            len(ignored),
-            some(ignored),
-        )
-    return kept
+    notes.append("the splits share their classes, so they are merged, and the classes are split afresh")
+    return dict.fromkeys(filed, "train")
 
 
-def split_own_classes(classes: Classes, filed: dict[str, set[str]], seed: int, ways: int) -> Splits:
-    """The user's splits where they separate classes. The rest is drawn by `seed`, a fifth to each if they suffice."""
-    if shared := [name for name in classes if len(filed[name]) > 1]:
-        log.warning("classes such as %s are in several splits, so all are merged and split afresh", shared[0])
-    split_of = {name: "train" if shared else (next(iter(filed[name])) or "train") for name in classes}
+def divided(examples: Sequence[Example], division: Division, notes: Sequence[str] = ()) -> Found:
+    """The user's splits where they separate classes. The rest is drawn, a fifth to each if they suffice."""
+    classes, notes = by_class(examples), list(notes)
+    split_of = _filed_splits(examples, notes)
+    users_splits = set(split_of.values()) != {"train"}
     # Ranking by a hash of the name keeps most classes in their split when others are added.
     pool = sorted(
         (name for name in classes if split_of[name] == "train"),
-        key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest(),
+        key=lambda name: hashlib.sha256(ascii((division.seed, name)).encode()).digest(),
     )
-    share = max(ways, len(classes) // 5)
+    share = max(division.ways, len(classes) // 5)
     for split in ("test", "val"):
-        if split not in split_of.values() and len(pool) >= share + ways:
+        if split not in split_of.values() and len(pool) >= share + division.ways:
             split_of |= dict.fromkeys(pool[:share], split)
             pool = pool[share:]
-    return {split: {name: classes[name] for name in classes if split_of[name] == split} for split in SPLITS}
+    splits = {split: {name: classes[name] for name in classes if split_of[name] == split} for split in SPLITS}
+    return Found(splits, notes, users_splits=users_splits)

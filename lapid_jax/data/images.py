@@ -1,35 +1,68 @@
 """The one image reader, for training and for prediction."""
 
+import contextlib
 import functools
 import io
+import logging
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-import pillow_heif
-from PIL import ExifTags, Image, ImageCms, ImageOps
+import pi_heif
+from PIL import ExifTags, Image, ImageCms
 
+from lapid_jax.data import levels as pixel_levels
+from lapid_jax.data.archives import File
+from lapid_jax.data.levels import Levels
+from lapid_jax.data.tree import walk
 from lapid_jax.errors import UserError, some
 from lapid_jax.settings import Change, Group, setting
 
-MAX_PIXELS = 170_000_000
-SUFFIXES = frozenset(
-    ".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .heic .heif .avif .ppm .pgm".split()  # noqa: SIM905
+MAX_PIXELS = 2**28
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+_SUFFIXES: tuple[str, ...] = (
+    *_JPEG_SUFFIXES,
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".heic",
+    ".heif",
+    ".avif",
 )
+_SUFFIXES += (".ppm", ".pgm", ".pbm", ".jp2", ".j2k")
 # Named, because some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "HEIF", "AVIF", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "HEIF", "AVIF", "PPM", "JPEG2000")
+_JPEG_END = b"\xff\xd9"
+_NEARLY_WHITE = 230
+# By EXIF orientation. `ImageOps.exif_transpose` writes the other tags out again, and fails on malformed ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SHARES = 8
 
-Picture = Path | str | bytes | np.ndarray
-"""A file, a file's bytes, or pixels as `(H, W)` or `(H, W, 1 to 4)`: integers, or floats in [0, 1]."""
+Picture = File | bytes | memoryview | Image.Image | np.ndarray
+"""A file, a file's bytes, a Pillow image, or pixels as `(H, W)` or `(H, W, 1 to 4)`."""
 
-pillow_heif.register_heif_opener()
-# MAX_PIXELS is the stated limit. Pillow would warn about legitimate photos at half of it.
+pi_heif.register_heif_opener()
+# Pillow's own limit would refuse a phone's 200 megapixels.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
+
+log = logging.getLogger(__name__)
 
 
 class ImageShape(NamedTuple):
@@ -73,21 +106,30 @@ class Pixels(Group, section="data"):
         return ImageShape(self.image_size, self.channels)
 
 
-def as_picture(image: Any) -> Picture:
+def as_picture(image: object) -> Picture:
     """A `Picture` of a path, a file's bytes, a Pillow image, or anything that NumPy reads."""
     if isinstance(image, str | os.PathLike):
         return Path(image)
     if isinstance(image, Image.Image):
-        return np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))
-    return image if isinstance(image, bytes) else np.asarray(image)
+        image.load()  # So that it outlives its file.
+        return image
+    return image if isinstance(image, bytes | File) else np.asarray(image)
 
 
-def is_image(path: Path) -> bool:
+def has_image_suffix(name: str) -> bool:
+    """Whether a name claims to be an image's."""
+    return name.lower().endswith(_SUFFIXES)
+
+
+def is_image(file: File) -> bool:
     """Whether a file claims to be an image, by its name or by its content."""
-    if path.suffix.lower() in SUFFIXES:
+    if has_image_suffix(file.name):
         return True
+    if isinstance(file, Path) and not file.is_file():  # Opening a pipe would wait for ever.
+        return False
     try:
-        Image.open(path, formats=_FORMATS).close()
+        with file.open("rb") as content:
+            Image.open(content, formats=_FORMATS)
     except Image.DecompressionBombError:
         return True
     except (OSError, ValueError):
@@ -95,27 +137,67 @@ def is_image(path: Path) -> bool:
     return True
 
 
-def read_image(picture: Picture, shape: ImageShape) -> np.ndarray:
-    """A picture as a viewer would show it on white, as `(size, size, channels)` uint8."""
-    if isinstance(picture, np.ndarray):
-        if picture.dtype == np.uint8 and picture.shape == (shape.size, shape.size, shape.channels):
-            return picture
-        return _fit(Image.fromarray(_eight_bit(picture)), shape)
-    name = "an encoded image" if isinstance(picture, bytes) else str(picture)
+def image_files(path: Path, quiet: bool = False) -> Iterator[Path]:
+    """That file, or the images anywhere under that folder, one at a time."""
+    if not path.is_dir():
+        yield path
+        return
+    found = ignored = 0
+    for _, file, is_folder in walk(path):
+        if not is_folder and is_image(file):
+            found += 1
+            yield file
+        elif not is_folder:
+            ignored, example = ignored + 1, file
+    if not found:
+        raise UserError(f"{path} holds no images")
+    if ignored and not quiet:
+        log.warning("ignored %d file(s) that are not images, such as %s", ignored, example)
+
+
+def _deep_colour(image: Image.Image, content: IO[bytes]) -> np.ndarray | None:
+    """The pixels of a PNG or TIFF with several 16-bit channels, of which Pillow would keep the upper byte."""
+    layouts = [str(tile.args) for tile in getattr(image, "tile", ())]
+    if (
+        image.format not in ("PNG", "TIFF")
+        or image.mode not in ("RGB", "RGBA")
+        or ";16" not in "".join(layouts)
+    ):
+        return None
+    import imagecodecs  # Large, and only such files need it.
+
+    content.seek(0)
+    pixels = (imagecodecs.png_decode if image.format == "PNG" else imagecodecs.tiff_decode)(content.read())
+    return pixels if pixels.shape[:2] == (image.height, image.width) else np.moveaxis(pixels, 0, -1)
+
+
+def _whole_jpeg(content: IO[bytes], size: int) -> Image.Image:
+    """A JPEG that lacks only its end marker. If more is missing, what is put there changes the picture."""
+    content.seek(0)
+    raw = content.read().removesuffix(b"\xff")
+    first, second = (
+        Image.open(io.BytesIO(raw + end + _JPEG_END), formats=["JPEG"]) for end in (b"", b"U" * 64)
+    )
+    for image in (first, second):
+        image.draft(None, (size, size))
+    if first.tobytes() != second.tobytes():
+        raise OSError("the file is truncated")
+    return first
+
+
+@contextlib.contextmanager
+def _opened(picture: File | bytes | memoryview | Image.Image) -> Iterator[tuple[Image.Image, IO[bytes]]]:
+    """The image, not yet decoded, and its file. Any fault in the context is named as this picture's."""
+    name = str(picture) if isinstance(picture, File) else "an image"
     try:
-        with Image.open(
-            io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_FORMATS
-        ) as image:
+        if isinstance(picture, Image.Image):
+            yield picture, io.BytesIO()
+            return
+        with picture.open("rb") if isinstance(picture, File) else io.BytesIO(picture) as content:
+            image = Image.open(content, formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            # A JPEG can be decoded at a fraction of its size. At three times the target it looks the same.
-            image.draft(None, (3 * shape.size, 3 * shape.size))
-            image.load()
-            # Pillow writes the other tags out again, and fails on the malformed ones that cameras leave.
-            for tag in set(exif := image.getexif()) - {ExifTags.Base.Orientation}:
-                del exif[tag]
-            ImageOps.exif_transpose(image, in_place=True)
-            return _fit(image, shape)
+            yield image, content
     except Image.DecompressionBombError:
         raise UserError(f"{name} (over the limit of {MAX_PIXELS:,} pixels)") from None
     except Image.UnidentifiedImageError:
@@ -124,20 +206,98 @@ def read_image(picture: Picture, shape: ImageShape) -> np.ndarray:
         raise UserError(f"{name} ({' '.join(str(error).split())})") from error
 
 
-def read_images(pictures: Sequence[Picture], shape: ImageShape) -> tuple[np.ndarray, dict[int, str]]:
-    """Reads in parallel. Returns the pixels, and by position what is wrong with each unreadable picture."""
-    pixels = np.zeros((len(pictures), shape.size, shape.size, shape.channels), np.uint8)
+def _deep_pixels(image: Image.Image, content: IO[bytes]) -> np.ndarray | None:
+    """Its pixels, if they have over 8 bits."""
+    return np.asarray(image) if image.mode.startswith(("I", "F")) else _deep_colour(image, content)
+
+
+def _channels(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An array's colours and its opacity, which has no channels if it is opaque."""
+    is_plane = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] <= 4)
+    if not (pixels.size and is_plane and pixels.dtype.kind in "biuf"):
+        raise UserError(
+            f"an array of shape {pixels.shape} (expected numbers: height × width, then 1 to 4 channels)"
+        )
+    pixels = np.atleast_3d(pixels.astype(float) if pixels.dtype == bool else pixels)
+    colours = 1 if pixels.shape[2] <= 2 else 3
+    return pixels[..., :colours], pixels[..., colours:]
+
+
+def _from_array(pixels: np.ndarray, levels: Levels) -> Image.Image:
+    colours, opacity = _channels(pixels)
+    if pixels.dtype != np.uint8:
+        colours = pixel_levels.eight_bit(colours, levels)
+        opacity = pixel_levels.eight_bit(opacity, {}) if opacity.size else opacity.astype(np.uint8)
+    joined = np.concatenate([colours, opacity], 2)
+    return Image.fromarray(joined[..., 0] if joined.shape[2] == 1 else joined)
+
+
+def levels_of(pictures: Sequence[Picture]) -> Levels:
+    """Black and white for those of a set's pictures that have over 8 bits."""
+    spans = []
+
+    def measure(index: int) -> None:
+        picture = pictures[index]
+        pixels = picture if isinstance(picture, np.ndarray) else None
+        is_jpeg = isinstance(picture, File) and picture.name.lower().endswith(_JPEG_SUFFIXES)
+        if not isinstance(picture, np.ndarray) and not is_jpeg:
+            with _opened(picture) as opened:
+                pixels = _deep_pixels(*opened)
+        if pixels is not None and pixels.dtype != np.uint8:
+            spans.append(pixel_levels.span_of(_channels(pixels)[0]))
+
+    _in_parallel(measure, len(pictures))  # Reading will name the faults.
+    return pixel_levels.shared(spans)
+
+
+def read_image(picture: Picture, shape: ImageShape, levels: Levels | None = None) -> np.ndarray:
+    """A picture as a viewer would show it, as `(size, size, channels)` uint8."""
+    if isinstance(picture, np.ndarray):
+        if picture.dtype == np.uint8 and picture.shape == (shape.size, shape.size, shape.channels):
+            return picture
+        return _fit(_from_array(picture, levels or {}), shape)
+    with _opened(picture) as (image, content):
+        deep = _deep_pixels(image, content)
+        # A JPEG can be decoded at a fraction of its size. At three times the target it looks the same.
+        image.draft(None, (3 * shape.size, 3 * shape.size))
+        # Pillow turns a TIFF as it loads it, but the other decoder does not.
+        turn = image.getexif().get(ExifTags.Base.Orientation) if deep is not None else None
+        try:
+            image.load()
+        except OSError:
+            if image.format != "JPEG":
+                raise
+            image = _whole_jpeg(content, 3 * shape.size)
+        profile, turn = image.info.get("icc_profile"), turn or image.getexif().get(ExifTags.Base.Orientation)
+        image = image if deep is None else _from_array(deep, levels or {})
+        return _fit(image.transpose(_TURNS[turn]) if turn in _TURNS else image, shape, profile)
+
+
+def _in_parallel(work: Callable[[int], None], count: int) -> dict[int, str]:
+    """Calls `work` on each index, and gives what is wrong at each where it fails."""
     faults: dict[int, str] = {}
 
-    def read_share(first: int) -> None:
-        for index in range(first, len(pictures), _SHARES):
+    def do_share(first: int) -> None:
+        for index in range(first, count, _SHARES):
             try:
-                pixels[index] = read_image(pictures[index], shape)
+                work(index)
             except UserError as error:
                 faults[index] = str(error)
 
-    list(_threads().map(read_share, range(min(_SHARES, len(pictures)))))
-    return pixels, dict(sorted(faults.items()))
+    list(_threads().map(do_share, range(min(_SHARES, count))))
+    return dict(sorted(faults.items()))
+
+
+def read_images(
+    pictures: Sequence[Picture], shape: ImageShape, levels: Levels | None = None
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Reads in parallel. Returns the pixels, and by position what is wrong with each unreadable picture."""
+    pixels = np.zeros((len(pictures), shape.size, shape.size, shape.channels), np.uint8)
+
+    def read(index: int) -> None:
+        pixels[index] = read_image(pictures[index], shape, levels)
+
+    return pixels, _in_parallel(read, len(pictures))
 
 
 def unreadable(faults: Sequence[str]) -> UserError:
@@ -145,50 +305,32 @@ def unreadable(faults: Sequence[str]) -> UserError:
     return UserError(f"cannot read {len(faults)} image(s): {some(dict.fromkeys(faults), 20)}")
 
 
-_SHARES = 8
-
-
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor()
 
 
-def _eight_bit(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim == 3 and pixels.shape[2] == 1:
-        pixels = pixels[..., 0]
-    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] <= 4)):
-        raise UserError(f"an array of shape {pixels.shape} (expected height × width, then 1 to 4 channels)")
-    if pixels.dtype == np.uint8:
-        return pixels
-    white = 1 if pixels.dtype.kind in "fb" else 65535 if pixels.dtype.str[1:] == "u2" else 255
-    if not (pixels.min() >= 0 and pixels.max() <= white):
-        raise UserError(
-            f"{pixels.dtype} pixels from {pixels.min()} to {pixels.max()} (expected 0 to {white})"
-        )
-    return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
+def _opaque(image: Image.Image) -> Image.Image:
+    """On white, or on black if white would hide it."""
+    image = image.convert("RGBA")
+    brightness, opacity = np.moveaxis(
+        np.asarray(image.convert("LA").resize((64, 64), Image.Resampling.BOX), float), 2, 0
+    )
+    hidden = opacity.min() < 128 and (brightness * opacity).sum() > _NEARLY_WHITE * opacity.sum()
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "black" if hidden else "white"), image
+    ).convert("RGB")
 
 
-def _fit(image: Image.Image, shape: ImageShape) -> np.ndarray:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips deep grey at 255 instead of scaling it.
-        deep = np.asarray(image)
-        if image.mode == "I" and deep.min() >= 0 and deep.max() <= 65535:
-            deep = deep.astype(np.uint16)
-        image = Image.fromarray(_eight_bit(deep))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
-            "RGB"
-        )
+def _fit(image: Image.Image, shape: ImageShape, profile: bytes | None = None) -> np.ndarray:
+    if image.has_transparency_data:
+        image = _opaque(image)
     elif image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     image = image.resize((shape.size, shape.size), Image.Resampling.BICUBIC)
-    to_srgb = _srgb_transform(profile, image.mode) if profile else None
-    if to_srgb:
+    if profile and (to_srgb := _srgb_transform(profile, image.mode)):
         image = to_srgb.apply(image)
-    return np.asarray(image.convert("L" if shape.channels == 1 else "RGB")).reshape(
-        shape.size, shape.size, -1
-    )
+    return np.atleast_3d(np.asarray(image.convert("L" if shape.channels == 1 else "RGB")))
 
 
 @functools.lru_cache(maxsize=16)

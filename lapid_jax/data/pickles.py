@@ -3,30 +3,28 @@
 import codecs
 import collections
 import pickle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lapid_jax.data.archives import File
 from lapid_jax.errors import UserError
 
 
 class _Dtype:
     """Stands in for `np.dtype`, whose real pickled state can turn plain bytes into object pointers."""
 
-    def __init__(self, code: str, *flags: Any) -> None:
-        self.dtype = np.dtype(code)
+    def __init__(self, code: str | bytes, *flags: Any) -> None:
+        self.dtype = np.dtype(_unwrapped(code))
         if self.dtype.kind not in "biufSU":
             raise pickle.UnpicklingError(f"it holds an array of {self.dtype}")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
+        self.dtype = self.dtype.newbyteorder(_unwrapped(state[1]))
 
 
 def _array(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
-    # Python 2 wrote bytes as strings, which arrive decoded as Latin-1.
-    raw = data.encode("latin1") if isinstance(data, str) else data
-    return np.frombuffer(raw, dtype.dtype).reshape(shape, order=order)
+    return np.frombuffer(data, dtype.dtype).reshape(shape, order=order)
 
 
 class _Array:
@@ -63,17 +61,21 @@ class _DataOnly(pickle.Unpickler):
 
 
 def _unwrapped(value: Any) -> Any:
+    """With real arrays, and with Python 2's strings as text."""
     if isinstance(value, dict):
-        return {
-            key.decode() if isinstance(key, bytes) else key: _unwrapped(item) for key, item in value.items()
-        }
+        return {_unwrapped(key): _unwrapped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_unwrapped, value))
+    if isinstance(value, bytes):
+        return value.decode("latin1")
     return value.array if isinstance(value, _Array) else value
 
 
-def load_pickle(path: Path) -> dict[str, Any]:
-    """The dict that a pickle holds, whether Python 2 or 3 wrote it."""
+def load_pickle(path: File) -> Any:
+    """The dict or list that a pickle holds, whether Python 2 or 3 wrote it."""
     try:
         with path.open("rb") as file:
-            return dict(_unwrapped(_DataOnly(file, encoding="latin1").load()))
+            # As bytes, an array's data is held once.
+            return _unwrapped(_DataOnly(file, encoding="bytes").load())
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise UserError(f"cannot read {path}: {error}") from error

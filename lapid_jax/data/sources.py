@@ -6,30 +6,27 @@ import importlib.metadata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from ml_collections import ConfigDict
+from PIL import Image
 
-from lapid_jax.data import classes
+from lapid_jax.data import classes, layout
+from lapid_jax.data.archives import Spool
+from lapid_jax.data.classes import Division, Found
 from lapid_jax.data.images import ImageShape, Picture, as_picture
+from lapid_jax.data.layout import Example
 from lapid_jax.data.store import Split, cached_store
 from lapid_jax.data.tfds import DOWNLOADS, download
-from lapid_jax.data.tree import Tree
+from lapid_jax.data.tree import Tree, stamp
 from lapid_jax.errors import UserError
 from lapid_jax.files import cache_folder, write_whole
-from lapid_jax.settings import Change, Group, Table, Traits, says, setting
+from lapid_jax.settings import Change, Group, Setting, Table, Traits, says, setting
 
+_LARGEST_GLYPH = 256
 _PATH_OPTION = "--config.data.path=PATH"
 _OVERLAP_IMAGENET = ("mini_imagenet", "tiered_imagenet", "cub")
-
-
-class Division(NamedTuple):
-    """How classes that come without splits are given some."""
-
-    seed: int = 0
-    ways: int = 5
-    """The fewest classes that it leaves in a split."""
 
 
 class Source:
@@ -57,14 +54,18 @@ class Glyphs(Source):
     """Characters drawn from fonts."""
 
     def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
-        def draw(scratch: Path) -> classes.Splits:
+        def draw(spool: Spool) -> Found:
             from lapid_jax.data.glyphs import (
                 glyph_classes,  # Slow to import, and a warm cache needs no fonts.
             )
 
-            drawn = glyph_classes()
-            return classes.split_own_classes(drawn, {name: {""} for name in drawn}, division.seed, ways=0)
+            drawn = [
+                Example(picture, name) for name, pictures in glyph_classes().items() for picture in pictures
+            ]
+            return classes.divided(drawn, division._replace(ways=0))
 
+        if shape.size > _LARGEST_GLYPH:
+            raise UserError(f"glyphs are small drawings: lower data.image_size to at most {_LARGEST_GLYPH}")
         versions = str([importlib.metadata.version(package) for package in ("matplotlib", "pillow")])
         return cached_store(("glyphs", division.seed), versions, shape, draw)
 
@@ -81,11 +82,15 @@ class Folder(Source):
     """A user's own classes."""
 
     path: str
+    class_depth: Annotated[
+        int,
+        Setting("How deep the class folders lie; 0 tells by their names", Change.EVALUATION, low=0, high=32),
+    ] = 0
     splits_are_ours = True
 
     def _root(self, option: str = _PATH_OPTION) -> Path:
         if not self.path:
-            raise UserError(f"folder needs {option}; it reads a folder of your own class folders")
+            raise UserError(f"folder needs {option}; it reads your own class folders, or a list")
         return _existing(self.path)
 
     def check(self, workdir: Path, option: str) -> None:
@@ -97,11 +102,16 @@ class Folder(Source):
     def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
         tree = Tree.scan(self._root())
 
-        def find(scratch: Path) -> classes.Splits:
-            return classes.split_own_classes(*classes.own_classes(tree, scratch), *division)
+        def find(spool: Spool) -> Found:
+            examples = layout.examples_in(tree, spool, self.class_depth)
+            layout.note_near_names(examples, tree.notes)
+            found = classes.divided(examples, division, tree.notes)
+            # A list may name files elsewhere, which the cache must watch too.
+            listed = [example.picture for example in examples if example.listed]
+            return found._replace(watched=[str(file.absolute()) for file in listed if isinstance(file, Path)])
 
-        with tree.named_as_given():
-            return cached_store(("folder", str(tree.root), tuple(division)), tree.fingerprint(), shape, find)
+        source = ("folder", str(tree.root), tuple(division), self.class_depth)
+        return cached_store(source, tree.fingerprint(), shape, find)
 
 
 @says(Traits(ignores=("data.split_seed",)))
@@ -128,12 +138,9 @@ class Benchmark(Source):
         self._root(option)
 
     def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
-        tree = Tree.scan(self._root())
+        tree = Tree.scan(self._root(), classes.wanted_by(self._name))
         find = functools.partial(classes.benchmark_classes, self._name, tree)
-        with tree.named_as_given():
-            return cached_store(
-                (self._name, str(tree.root), ()), tree.fingerprint(), shape, find, benchmark=True
-            )
+        return cached_store((self._name, str(tree.root), ()), tree.fingerprint(), shape, find)
 
     def prepare(self, shape: ImageShape) -> dict[str, Split]:
         if not self._path and self._name in DOWNLOADS:
@@ -146,10 +153,15 @@ class Benchmark(Source):
 def _identity(picture: Picture) -> bytes:
     if isinstance(picture, np.ndarray):
         return ascii((picture.shape, picture.dtype)).encode() + picture.tobytes()
+    if isinstance(picture, Image.Image):
+        return (
+            ascii((picture.size, picture.mode, picture.getpalette(), picture.info)).encode()
+            + picture.tobytes()
+        )
     if isinstance(picture, bytes):
         return picture
-    status = Path(picture).stat()
-    return ascii((str(Path(picture).absolute()), status.st_size, status.st_mtime_ns)).encode()
+    path = Path(str(picture)).absolute()
+    return ascii((str(path), stamp(path))).encode()
 
 
 class Given(Source):
@@ -164,23 +176,24 @@ class Given(Source):
         self._name, self._groups, self.splits_are_ours = name, given if nested else {"": given}, not nested
 
     def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
-        members: classes.Classes = {}
-        filed, digest = {}, hashlib.sha256()
+        examples, labels, digest = [], set(), hashlib.sha256()
         for split, group in self._groups.items():
             for label, images in group.items():
-                if str(label) in members:
+                if str(label) in labels:
                     raise UserError(
                         f"the source {self._name} gives the class {label} twice; no two splits may share a name"
                     )
-                members[str(label)], filed[str(label)] = list(map(as_picture, images)), {split}
-                digest.update(ascii((split, label, len(members[str(label)]))).encode())
-                for picture in members[str(label)]:
+                labels.add(str(label))
+                if not (pictures := list(map(as_picture, images))):
+                    raise UserError(f"the source {self._name} gives no images of the class {label}")
+                digest.update(ascii((split, label, len(pictures))).encode())
+                for picture in pictures:
+                    examples.append(Example(picture, str(label), split))
                     digest.update(_identity(picture))
-
-        def find(scratch: Path) -> classes.Splits:
-            return classes.split_own_classes(dict(sorted(members.items())), filed, *division)
-
-        return cached_store(("given", self._name, *division), digest.hexdigest(), shape, find)
+        source = ("given", self._name, *division)
+        return cached_store(
+            source, digest.hexdigest(), shape, lambda spool: classes.divided(examples, division)
+        )
 
 
 SOURCES: Table[Source | Mapping[Any, Any]] = Table(

@@ -6,18 +6,24 @@ import logging
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import filelock
 import numpy as np
 from tqdm import tqdm
 
-from lapid_jax.data.classes import Splits
-from lapid_jax.data.images import ImageShape, read_images, unreadable
+from lapid_jax.data.archives import Spool
+from lapid_jax.data.classes import Found
+from lapid_jax.data.images import ImageShape, levels_of, read_images, unreadable
+from lapid_jax.data.tree import stamp
+from lapid_jax.data.twins import Twins
+from lapid_jax.errors import UserError, some
 from lapid_jax.files import cache_folder, write_whole
+from lapid_jax.text import printable
 
 # Raise it when decoding or ordering changes, so that old caches are rebuilt.
-_LAYOUT = 1
+_LAYOUT = 2
+_INDEX, _IMAGES = "index.json", "images.u8"
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +40,8 @@ class Split(NamedTuple):
     store: np.ndarray
     """The images of all splits, among which these begin at `first`."""
     first: int = 0
+    other_images: bool = False
+    """Whether it is a mini-ImageNet of other images than the published one."""
 
     def without(self, names: Collection[str]) -> "Split":
         """The same split, less those classes."""
@@ -53,74 +61,142 @@ def pooled(splits: Sequence[Split]) -> Split:
     return Split(splits[0].store, sorted(names), starts[order], counts[order], digest, splits[0].store)
 
 
+class _Index(TypedDict):
+    """What describes a cached file of pixels."""
+
+    version: list[object]
+    bytes: int
+    counts: dict[str, dict[str, int]]
+    digests: dict[str, str]
+    notes: list[str]
+    other_images: bool
+    watched: dict[str, list[int]]
+
+
+def _mapped(folder: Path, fingerprint: str, shape: ImageShape) -> tuple[_Index, np.ndarray] | None:
+    """The cache, if it is whole and up to date. This takes no lock, so it serves a read-only cache too."""
+    try:
+        text = (folder / _INDEX).read_text()
+        index, pixels = json.loads(text), np.memmap(folder / _IMAGES, np.uint8, "r")
+        current = index["version"] == [_LAYOUT, fingerprint] and index["bytes"] == pixels.size
+        current &= all(list(stamp(Path(file))) == then for file, then in index["watched"].items())
+        # A rebuild removes the index first, so an unchanged one belongs to those pixels.
+        if current and index.keys() == _Index.__required_keys__ and (folder / _INDEX).read_text() == text:
+            return index, pixels.reshape(-1, shape.size, shape.size, shape.channels)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+def _build(folder: Path, fingerprint: str, shape: ImageShape, find: Callable[[Spool], Found]) -> None:
+    log.info("reading the images into the cache")
+    scratch = folder / "scratch"
+    (folder / _INDEX).unlink(missing_ok=True)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    try:
+        found = find(Spool(scratch))
+        watched = {file: list(stamp(Path(file))) for file in found.watched}
+        counts, digests, notes = _decode(found, shape, scratch / _IMAGES)
+        # A rename, so that a run which has the old file mapped keeps reading it.
+        (scratch / _IMAGES).replace(folder / _IMAGES)
+    finally:
+        shutil.rmtree(scratch)
+    size, notes = (folder / _IMAGES).stat().st_size, [*found.notes, *notes]
+    index = _Index(
+        version=[_LAYOUT, fingerprint],
+        bytes=size,
+        counts=counts,
+        digests=digests,
+        notes=notes,
+        other_images=found.other_images,
+        watched=watched,
+    )
+    write_whole(folder / _INDEX, json.dumps(index))
+
+
 def cached_store(
-    source: Any, fingerprint: str, shape: ImageShape, find: Callable[[Path], Splits], benchmark: bool = False
+    source: object, fingerprint: str, shape: ImageShape, find: Callable[[Spool], Found]
 ) -> dict[str, Split]:
-    """The store of `source`, which `find(scratch_folder)` lists again only if `fingerprint` has changed."""
+    """The store of `source`, which `find` lists again only if `fingerprint` has changed."""
     folder = cache_folder() / "stores" / hashlib.sha256(ascii((source, *shape)).encode()).hexdigest()[:16]
-    index_file, images_file, scratch = folder / "index.json", folder / "images.u8", folder / "scratch"
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / "lock"):
-        index = json.loads(index_file.read_text()) if index_file.exists() and images_file.exists() else {}
-        if index.get("version") != [_LAYOUT, fingerprint] or index["bytes"] != images_file.stat().st_size:
-            log.info("reading the images into the cache")
-            index_file.unlink(missing_ok=True)
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            try:
-                splits = _decode(find(scratch), shape, scratch / images_file.name, benchmark)
-                # A rename, so that a run which has the old file mapped keeps reading it.
-                (scratch / images_file.name).replace(images_file)
-            finally:
-                shutil.rmtree(scratch)
-            index = {"version": [_LAYOUT, fingerprint], "bytes": images_file.stat().st_size, "splits": splits}
-            write_whole(index_file, json.dumps(index))
-        images = np.memmap(images_file, np.uint8, "r").reshape(-1, shape.size, shape.size, shape.channels)
+    if not (cached := _mapped(folder, fingerprint, shape)):
+        folder.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / "lock"):
+            if not _mapped(folder, fingerprint, shape):  # Another process may have built it meanwhile.
+                _build(folder, fingerprint, shape, find)
+            if not (cached := _mapped(folder, fingerprint, shape)):
+                raise UserError("the images changed while they were read; try again")
+    index, images = cached
+    for note in index["notes"]:
+        log.warning("%s", printable(note))
     store, first = {}, 0
-    for name, split in index["splits"].items():
-        counts = np.array(list(split["counts"].values()), np.int32)
-        starts = np.cumsum(counts, dtype=np.int32) - counts
+    for name, by_class in index["counts"].items():
+        counts = np.array(list(by_class.values()), np.int32)
+        starts, own = np.cumsum(counts, dtype=np.int32) - counts, images[first : first + counts.sum()]
         store[name] = Split(
-            images[first : first + counts.sum()],
-            list(split["counts"]),
-            starts,
-            counts,
-            split["digest"],
-            images,
-            first,
+            own, list(by_class), starts, counts, index["digests"][name], images, first, index["other_images"]
         )
-        first += int(counts.sum())
+        first += len(own)
     return store
 
 
-def _decode(splits: Splits, shape: ImageShape, path: Path, benchmark: bool) -> dict[str, Any]:
-    total = sum(len(pictures) for classes in splits.values() for pictures in classes.values())
-    index: dict[str, Any] = {}
-    faults: list[str] = []
+def _decode(
+    found: Found, shape: ImageShape, path: Path, barred: Collection[bytes] = ()
+) -> tuple[dict[str, dict[str, int]], dict[str, str], list[str]]:
+    """Writes the pixels of all but the `barred` pictures. Gives each split's counts and digest, and any notes."""
+    everything = [
+        picture for classes in found.splits.values() for pictures in classes.values() for picture in pictures
+    ]
+    needed, free = len(everything) * shape.size**2 * shape.channels, shutil.disk_usage(path.parent).free
+    if not everything:
+        raise UserError("the source holds no labelled images")
+    if needed > free:
+        raise UserError(
+            f"the decoded images need {needed / 1e9:.0f} GB, and the cache's disk has {free / 1e9:.0f} GB free; "
+            "lower data.image_size, or set LAPID_CACHE"
+        )
+    levels = {} if found.is_benchmark else levels_of(everything)
+    counts: dict[str, dict[str, int]] = {}
+    digests, faults, twins, repeats = {}, list[str](), Twins(), 0
     with (
         path.open("wb") as file,
-        tqdm(total=total, desc="decoding", unit="image", leave=False, disable=None) as bar,
+        tqdm(total=len(everything), desc="decoding", unit="image", leave=False, disable=None) as bar,
     ):
-        for split, classes in splits.items():
-            counts, digest = {}, hashlib.sha256()
+        for split, classes in found.splits.items():
+            counts[split], digest = {}, hashlib.sha256()
             for name, pictures in classes.items():
-                pixels, class_faults = read_images(pictures, shape)
+                pixels, class_faults = read_images(pictures, shape, levels)
                 faults += class_faults.values()
                 # Ordered by content, so that episodes do not depend on the form the data came in.
-                keys = [hashlib.sha256(image).digest() for image in pixels]
+                keys = [
+                    twins.add(image, picture, name, split)
+                    for image, picture in zip(pixels, pictures, strict=True)
+                ]
                 by_key = dict(zip(keys, pixels, strict=True))
                 # A copy of a support image must not become a query. But Omniglot and CIFAR-100 have
                 # a few twins of their own, and a benchmark's classes must keep their size.
-                own_twins = benchmark and len(by_key) >= 0.95 * len(keys)
-                kept = sorted(keys if own_twins else by_key)
+                own_twins = found.is_benchmark and len(by_key) >= 0.95 * len(keys)
+                repeats += 0 if own_twins else len(keys) - len(by_key)
+                kept = [key for key in sorted(keys if own_twins else by_key) if key not in barred]
                 for key in kept:
                     file.write(by_key[key])
                     digest.update(key)
-                counts[name] = len(kept)
+                counts[split][name] = len(kept)
                 bar.update(len(pictures))
-            index[split] = {"counts": counts, "digest": digest.hexdigest()}
+            digests[split] = digest.hexdigest()
     if faults:
         raise unreadable(faults)
-    if repeats := total - sum(sum(split["counts"].values()) for split in index.values()):
-        log.warning("%d image(s) repeat another of their class exactly, and are kept once", repeats)
-    return index
+    notes = (
+        [f"{repeats} image(s) repeat another of their class exactly, and are kept once"] if repeats else []
+    )
+    if found.is_benchmark or not twins.clashes:
+        return counts, digests, notes
+    if found.users_splits and twins.across_splits:
+        raise UserError(f"the same picture stands in two splits: {some(twins.across_splits)}; keep it in one")
+    if not barred:
+        return _decode(found, shape, path, twins.clashes)
+    if not any(sum(split.values()) for split in counts.values()):
+        raise UserError(f"every picture stands in two classes, such as {some(twins.clashes.values(), 1)}")
+    said = f"left out {len(barred)} picture(s) that stand in two classes: {some(twins.clashes.values())}"
+    return counts, digests, [*notes, said]

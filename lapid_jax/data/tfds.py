@@ -1,18 +1,22 @@
 """tensorflow-datasets without TensorFlow: its downloads, and the data sets that it has prepared."""
 
 import collections
+import fnmatch
+import io
 import json
 import shutil
-import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 
+from lapid_jax.data.archives import File, Member, Parts, Spool, part_of
 from lapid_jax.errors import UserError
 from lapid_jax.files import cache_folder
 
+_MAX_RECORD_BYTES = 10**9
 _CIFAR = ("https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",)
 DOWNLOADS = {
     "cifar_fs": _CIFAR,
@@ -54,53 +58,67 @@ def download(urls: tuple[str, ...]) -> Path:
     return folder
 
 
-def _records(path: Path) -> Iterator[bytes]:
-    if ".array_record" in path.name:
+def _records(shard: File, spool: Spool) -> Iterator[tuple[bytes, int | None]]:
+    """Each record, with where it starts in the shard if it lies there uncompressed."""
+    if ".array_record" in shard.name:
         from array_record.python.array_record_module import ArrayRecordReader
 
-        yield from ArrayRecordReader(str(path)).read_all()
+        reader = ArrayRecordReader(str(spool.on_disk(shard)))
+        yield from ((reader.read(), None) for _ in range(reader.num_records()))
         return
-    with path.open("rb") as file:
+    with shard.open("rb") as file:
         # A TFRecord is a length, its checksum, the data, and the data's checksum.
         while header := file.read(12):
-            length = struct.unpack("<Q", header[:8])[0] if len(header) == 12 else path.stat().st_size
-            if file.tell() + length + 4 > path.stat().st_size:
-                raise UserError(f"{path} is cut short")
-            yield file.read(length + 4)[:length]
+            start, length = file.tell(), int.from_bytes(header[:8], "little")
+            if length > _MAX_RECORD_BYTES or len(record := file.read(length + 4)) < length + 4:
+                raise UserError(f"{shard} is cut short or damaged")
+            yield record[:length], start
 
 
-def read_prepared(folder: Path, scratch: Path) -> dict[tuple[str, ...], list[Path]]:
-    """The images of a prepared data set that has `image` and `label` features, by split and class."""
+def _names(folder: Mapping[str, File], feature: str) -> list[str]:
+    file = folder.get(f"{feature}.labels.txt") or folder.get(f"{feature}-labels.txt")
+    return file.read_bytes().decode().splitlines() if file else []
+
+
+def read_prepared(
+    folder: Mapping[str, File], spool: Spool, wanted: Callable[[str], bool]
+) -> dict[Parts, list[Member]]:
+    """The images of the wanted classes of a prepared data set, by split and class. `folder` is its files by name."""
     from tensorflow_datasets.proto import tf_example_pb2
 
-    splits = json.loads((folder / "dataset_info.json").read_text())["splits"]
-    label_files = sorted(folder.glob("label[.-]labels.txt"))
-    names = label_files[0].read_text(encoding="utf-8").splitlines() if label_files else []
-    alphabet_files = sorted(folder.glob("alphabet[.-]labels.txt"))
-    alphabets = alphabet_files[0].read_text(encoding="utf-8").splitlines() if alphabet_files else []
-    unpacked = Path(tempfile.mkdtemp(dir=scratch))
-    groups = collections.defaultdict(list)
-    for split in splits:
-        shards = sorted(folder.glob(f"*-{split['name']}.*-of-*"))
+    info, names, alphabets = folder["dataset_info.json"], _names(folder, "label"), _names(folder, "alphabet")
+
+    def class_of(features: Any) -> str:
+        if "image" not in features or "label" not in features:
+            raise UserError(
+                f"the data of {info} needs the features image and label; it has {', '.join(features)}"
+            )
+        if (label := features["label"].int64_list.value[0]) < 0:  # An unlabelled test split.
+            return ""
+        if alphabets:  # Omniglot's classes are known by alphabet and position.
+            alphabet, position = (
+                features[key].int64_list.value[0] for key in ("alphabet", "alphabet_char_id")
+            )
+            return f"{alphabets[alphabet]}/character{position + 1:02}"
+        if "label_name" in features:  # CUB's labels are only numbers.
+            return features["label_name"].bytes_list.value[0].decode()
+        return names[label] if names else str(label)
+
+    groups: dict[Parts, list[Member]] = collections.defaultdict(list)
+    for split in json.loads(info.read_bytes())["splits"]:
+        shards = sorted(fnmatch.filter(folder, f"*-{split['name']}.*-of-*"))
         if not shards or len(shards) != len(split["shardLengths"]):
-            raise UserError(f"{folder} lacks files of its {split['name']} split")
-        for shard in shards:
-            for number, record in enumerate(_records(shard)):
+            raise UserError(f"the data of {info} lacks files of its {split['name']} split")
+        for shard in map(folder.__getitem__, shards):
+            for number, (record, start) in enumerate(_records(shard, spool)):
                 features = tf_example_pb2.Example.FromString(record).features.feature
-                if "image" not in features or "label" not in features:
-                    raise UserError(
-                        f"{folder} needs the features image and label; it has {', '.join(features)}"
-                    )
-                label = features["label"].int64_list.value[0]
-                if label < 0:  # An unlabelled test split.
+                if not (name := class_of(features)) or not wanted(name):
                     continue
-                name = names[label] if names else str(label)
-                if alphabets:  # Omniglot's classes are known by alphabet and position.
-                    alphabet, position = (
-                        features[key].int64_list.value[0] for key in ("alphabet", "alphabet_char_id")
-                    )
-                    name = f"{alphabets[alphabet]}/character{position + 1:02}"
-                path = unpacked / f"{shard.name}-{number}"
-                path.write_bytes(features["image"].bytes_list.value[0])
-                groups[split["name"], name].append(path)
+                image, place = features["image"].bytes_list.value[0], f"{shard}/{number}"
+                if start is None:
+                    spool.take(len(image), str(shard))
+                    member = spool.add(io.BytesIO(image), place)
+                else:
+                    member = part_of(shard, start + record.index(image), len(image), place)
+                groups[split["name"], name].append(member)
     return dict(groups)

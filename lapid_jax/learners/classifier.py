@@ -83,6 +83,11 @@ class Classifier:
             backbone, HEADS[network.head], network.norm, adaptation, pixels.shape, pixels.mean, pixels.std
         )
 
+    def least_bytes(self, images: int) -> int:
+        """A quick lower bound on the memory of adapting to that many images at once."""
+        width = self.backbone.filters / type(self.backbone).filters
+        return int(images * self.shape.size**2 * self.backbone.bytes_per_pixel * width / 4)
+
     def init(self, key: jax.Array, ways: int) -> Weights:
         """Fresh weights."""
         backbone_key, head_key, rule_key = jax.random.split(key, 3)

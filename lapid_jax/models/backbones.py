@@ -84,6 +84,7 @@ class ResNet12(_Staged):
     """Four residual blocks of three convolutions, pooled after the first three, then averaged."""
 
     smallest_image = 8
+    bytes_per_pixel = 6000
 
     @nn.nowrap
     def stages(self) -> list[str]:

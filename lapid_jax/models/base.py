@@ -19,8 +19,8 @@ class Backbone(nn.Module):
     ] = "auto"
     filters: Filters = 64
     smallest_image: ClassVar[int] = 1
-    bytes_per_pixel: ClassVar[int] = 6000
-    """Roughly the memory that one gradient takes, for refusing a support set that cannot fit."""
+    bytes_per_pixel: ClassVar[int] = 16
+    """Roughly the memory that one gradient takes, for refusing quickly a support set that cannot fit."""
     remat_above: ClassVar[int] = 2**17
     """Support pixels × inner steps, past which activations are recomputed instead of kept."""
 

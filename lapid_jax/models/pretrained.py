@@ -1,6 +1,8 @@
 """Pretrained backbones from Hugging Face, or from a folder holding the same `model.safetensors`."""
 
+import contextlib
 import hashlib
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from lapid_jax.errors import UserError
+from lapid_jax.errors import UserError, some
 from lapid_jax.weights import Arrays, Weights
 
 WEIGHTS_FILE = "model.safetensors"
@@ -17,6 +19,8 @@ MEAN, STD, IMAGE_SIZE = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 224
 """The input that all of these weights expect."""
 
 _RESNETS = {(8, False): "resnet18", (16, False): "resnet34", (16, True): "resnet50"}
+_UNNEEDED = re.compile(r"fc\.(weight|bias)|.*\.num_batches_tracked|embeddings\.mask_token")
+_SIZES = {"resnet18": 11_176_512, "resnet34": 21_284_672, "resnet50": 23_508_032, "dinov2_small": 22_055_808}
 _NORM_PARTS = {
     "weight": ("backbone", "scale"),
     "bias": ("backbone", "bias"),
@@ -35,8 +39,30 @@ class Pretrained(NamedTuple):
     weights: Weights
 
 
+def _check_architecture(source: str, name: str) -> None:
+    """Some of timm's variants compute other features from the very same tensors."""
+    if name not in _RESNETS.values():
+        raise UserError(
+            f"{source} is a {name}, and of timm's models only {', '.join(_RESNETS.values())} are supported"
+        )
+
+
+class _Tensors(dict[str, np.ndarray]):
+    """Remembers which have been read."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        super().__init__(arrays)
+        self.unread = {name for name in arrays if not _UNNEEDED.fullmatch(name)}
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        self.unread.discard(name)
+        return super().__getitem__(name)
+
+
 def _locate(source: str) -> Path:
     if Path(source).is_dir():
+        with contextlib.suppress(OSError, json.JSONDecodeError, KeyError):  # Only timm's folders say.
+            _check_architecture(source, json.loads(Path(source, "config.json").read_bytes())["architecture"])
         return Path(source, WEIGHTS_FILE)
     # Anything else is a mistyped path, whose name should not be sent to a server.
     if not re.fullmatch(r"(timm|facebook)/[\w.-]+", source):
@@ -44,6 +70,8 @@ def _locate(source: str) -> Path:
             f"{source} does not exist, and is not a timm/ or facebook/ model on Hugging Face, "
             "such as timm/resnet18.a1_in1k"
         )
+    if source.startswith("timm/"):
+        _check_architecture(source, source.removeprefix("timm/").partition(".")[0])
     import huggingface_hub  # Slow to import, and only this needs it.
 
     cached = huggingface_hub.try_to_load_from_cache(source, WEIGHTS_FILE)
@@ -112,12 +140,18 @@ def load_pretrained(source: str) -> Pretrained:
     if not path.is_file():
         raise UserError(f"{source} is not a run folder, and has no {WEIGHTS_FILE}")
     try:
-        tensors = safetensors.numpy.load_file(path)
+        tensors = _Tensors(safetensors.numpy.load_file(path))
         backbone, flat = (_dinov2 if "embeddings.cls_token" in tensors else _resnet)(tensors)
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise UserError(
             f"{path} is not a whole timm ResNet-18, 34 or 50, or DINOv2-small ({error})"
         ) from error
+    if tensors.unread:
+        raise UserError(
+            f"{path} has tensors that {backbone} would not use: {some(sorted(tensors.unread), 3)}"
+        )
+    if sum(array.size for name, array in flat.items() if name.startswith("backbone/")) != _SIZES[backbone]:
+        raise UserError(f"{path} has the layers of {backbone}, but not its widths")
     arrays = {name: np.ascontiguousarray(array, np.float32) for name, array in flat.items()}
     name, revision = source, path.parent.name
     if Path(source).is_dir():

@@ -1,27 +1,27 @@
 """`lapid predict`: a table or a CSV, and a contact sheet."""
 
-import contextlib
-import csv
 import heapq
 import logging
+import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
 from tqdm import tqdm
 
 from lapid_jax import run_folder, text
-from lapid_jax.data.classes import image_files
-from lapid_jax.data.images import ImageShape, Picture, read_image
-from lapid_jax.data.tree import archive_stem
+from lapid_jax.data.archives import archive_stem
+from lapid_jax.data.classes import by_class
+from lapid_jax.data.images import ImageShape, read_image
 from lapid_jax.errors import UserError, some
-from lapid_jax.files import replacing
+from lapid_jax.files import local
 from lapid_jax.models.pretrained import WEIGHTS_FILE
-from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, learn, support_classes
+from lapid_jax.predict.output import check_csv, csv_writer, table_writer
+from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, Predictor, learn
+from lapid_jax.predict.support import apart, examples_of
 
 SHEET_IMAGES = 96
-_HEADER = "path,label,probability"
 
 log = logging.getLogger(__name__)
 
@@ -32,63 +32,10 @@ def _is_run(path: Path) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _csv_writer(path: Path) -> Iterator[Callable[[Prediction], object]]:
-    with (
-        replacing(path) as draft,
-        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(_HEADER.split(","))
-
-        def write(prediction: Prediction) -> None:
-            name = str(prediction.path)
-            # "./" disarms a path and leaves it a path.
-            name = name if text.spreadsheet(name) == name else f"./{name}"
-            writer.writerow([name, text.spreadsheet(prediction.label), f"{prediction.probability:.4f}"])
-
-        yield write
-
-
-@contextlib.contextmanager
-def _table_writer(classes: Sequence[str]) -> Iterator[Callable[[Prediction], object]]:
-    width = max(len(text.printable(name)) for name in ["label", *classes])
-    print(f"{'label':{width}}  probability  path")
-    yield lambda p: print(
-        f"{text.printable(p.label):{width}}  {p.probability:11.3f}  {text.printable(str(p.path))}"
-    )
-
-
-def _check_apart(classes: Mapping[str, Sequence[Picture]], queries: Sequence[Path]) -> None:
-    """A folder of unlabelled images inside the support would be a class, and win its own images."""
-    wanted = {query.resolve() for query in queries}
-
-    def is_query(example: Picture) -> bool:
-        return isinstance(example, Path) and not wanted.isdisjoint([real := example.resolve(), *real.parents])
-
-    queried = [name for name, examples in classes.items() if all(map(is_query, examples))]
-    if 0 < len(queried) < len(classes):
-        raise UserError(
-            f"the images to classify are inside --support, where they make up the class {some(queried)}; "
-            "move them out of it"
-        )
-
-
-def _check_csv(path: Path) -> None:
-    if path.suffix.lower() != ".csv":
-        raise UserError(f"--output needs a name that ends in .csv, got {path}")
-    if path.exists():
-        with path.open("rb") as existing:
-            if existing.readline(100).rstrip() not in (_HEADER.encode(), b""):
-                raise UserError(
-                    f"{path} exists and is not as `lapid predict` wrote it; choose another --output"
-                )
-
-
 def _check_sheet(path: Path) -> None:
     from lapid_jax.report.drawing import SIGNATURE
 
-    if path.suffix.lower() != ".png":
+    if local(path).suffix.lower() != ".png":
         raise UserError(f"--sheet needs a name that ends in .png, got {path}")
     if path.exists():
         # `--sheet photos/*.png` must not replace the first photo.
@@ -97,7 +44,7 @@ def _check_sheet(path: Path) -> None:
                 raise UserError(f"{path} exists and is not a contact sheet")
 
 
-def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: list[str]) -> None:
+def _draw_sheet(path: Path, predictions: list[Prediction], total: int, predictor: Predictor) -> None:
     from lapid_jax.report.drawing import panels
 
     with panels(path, len(predictions), 8, (1.6, 2.2)) as axes:
@@ -107,9 +54,9 @@ def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: 
             axes, sorted(predictions, key=lambda p: (p.label, p.probability)), strict=True
         ):
             assert file is not None
-            axis.imshow(read_image(file, ImageShape(160, 3)))
+            axis.imshow(read_image(file, ImageShape(160, 3), predictor.levels))
             # Numbered, since the font draws some scripts as identical boxes.
-            name = f"{classes.index(label) + 1}. {text.printable(label)}"
+            name = f"{predictor.classes.index(label) + 1}. {text.printable(label)}"
             axis.set(
                 title=f"{textwrap.fill(name, 18, max_lines=2)}\n{probability:.0%}",
                 xticks=[],
@@ -119,7 +66,12 @@ def _draw_sheet(path: Path, predictions: list[Prediction], total: int, classes: 
 
 
 def predict(
-    inputs: Sequence[Path], support: Path, weights: str | None, output: Path | None, sheet: Path | None
+    inputs: Sequence[Path],
+    support: Sequence[Path],
+    weights: str | None,
+    output: Path | None,
+    sheet: Path | None,
+    class_depth: int = 0,
 ) -> None:
     """Classifies `inputs`, the first of which may be the model. Unreadable images are named, and fail it at the end."""
     if missing := [path for path in inputs if not path.exists()]:
@@ -132,43 +84,58 @@ def predict(
     for path in images:
         if archive_stem(path.name) and path.is_file():
             raise UserError(f"unpack {path} first: only --support may be an archive")
-        next(image_files(path))  # A folder with no images fails now, not after adapting.
     if output:
-        _check_csv(output)
+        check_csv(output)
+        if output.exists() and any(path.exists() and output.samefile(path) for path in support):
+            raise UserError(f"{output} is a --support, which must not be replaced; choose another --output")
     if sheet:
         _check_sheet(sheet)
-    with support_classes(support) as classes:
-        _check_apart(classes, images)
+    with examples_of(support, class_depth) as found:
+        examples, given = apart(found, images)
+        classes = by_class(examples)
         predictor = learn(classes, run, weights=weights)
     counts = (f"{text.printable(name)} ({len(examples)})" for name, examples in classes.items())
     log.info(
         "adapted %s to %d classes: %s", run or weights or DEFAULT_WEIGHTS, len(classes), some(counts, 20)
     )
     doubtful: list[tuple[float, int, Prediction]] = []
-    count = faults = 0
+    count = faults = known = 0
 
     def note_fault(message: str) -> None:
         nonlocal faults
         faults += 1
         log.error("cannot read %s", text.printable(message))
 
-    with _csv_writer(output) if output else _table_writer(predictor.classes) as write:
+    with csv_writer(output) if output else table_writer(predictor.classes) as write:
         predictions = tqdm(
             predictor.classify(images, note_fault),
             unit="image",
             leave=False,
             disable=None if output else True,
         )
-        for count, prediction in enumerate(predictions, 1):
+        for prediction in predictions:
+            if prediction.path in given:
+                known += 1
+                write(Prediction(prediction.path, given[prediction.path], math.nan))
+                continue
+            count += 1
             write(prediction)
             keep = heapq.heappush if len(doubtful) < SHEET_IMAGES else heapq.heappushpop
             keep(doubtful, (-prediction.probability, count, prediction))
         if not count:  # Raised here, so that an earlier CSV is kept.
-            raise UserError("none of the images could be read")
+            raise UserError(
+                "every image to classify is an example in --support"
+                if known
+                else "none of the images could be read"
+            )
+    if known:
+        log.warning(
+            "%d of the images are examples in --support: they keep their labels, with no probability", known
+        )
     if output:
         log.info("wrote %d predictions to %s", count, output)
     if sheet and doubtful:
-        _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count, predictor.classes)
+        _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count, predictor)
     if faults:
         raise UserError(
             f"{faults} image(s) could not be read, and are named above; the other {count} were classified"

@@ -1,37 +1,41 @@
 """Adapts once to a support set, then classifies any number of images."""
 
-import contextlib
 import dataclasses
-import functools
 import itertools
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from PIL import Image
 
-from lapid_jax.config import override
-from lapid_jax.data.classes import image_files, own_classes
-from lapid_jax.data.images import ImageShape, Picture, as_picture, read_images, unreadable
-from lapid_jax.data.tree import Tree
+from lapid_jax.data.archives import Member
+from lapid_jax.data.classes import by_class
+from lapid_jax.data.images import (
+    ImageShape,
+    Picture,
+    as_picture,
+    image_files,
+    levels_of,
+    read_images,
+    unreadable,
+)
+from lapid_jax.data.levels import Levels
+from lapid_jax.data.twins import Twins
 from lapid_jax.errors import UserError, some
-from lapid_jax.learners.classifier import Classifier
-from lapid_jax.learners.views import Views
-from lapid_jax.models import pretrained
-from lapid_jax.predict.frozen import Recipe, fit_head
+from lapid_jax.predict import fitting
+from lapid_jax.predict.fitting import OnImages
+from lapid_jax.predict.support import examples_of
 from lapid_jax.training import runtime
-from lapid_jax.training.trained import load_trained
 
 DEFAULT_WEIGHTS = "facebook/dinov2-small"
 MAX_SUPPORT_IMAGES = 100_000
-MAX_ADAPTATION_BYTES = 16 * 10**9
 
-Support = str | os.PathLike[str] | Mapping[str, Sequence[Picture]]
-Images = Picture | Iterable[Picture]
+Source = str | os.PathLike[str]
+Images = str | Picture | Iterable[str | Picture]
+Support = Source | Sequence[Source] | Mapping[str, Images]
 
 
 class Prediction(NamedTuple):
@@ -46,7 +50,7 @@ class Prediction(NamedTuple):
 def _pictures(images: Images) -> Iterator[Picture]:
     shape: tuple[int, ...] = getattr(images, "shape", ())
     single = (
-        isinstance(images, str | os.PathLike | bytes | Image.Image)
+        isinstance(images, str | os.PathLike | bytes | Image.Image | Member)
         or len(shape) == 2
         or (len(shape) == 3 and shape[2] <= 4)
     )
@@ -55,32 +59,42 @@ def _pictures(images: Images) -> Iterator[Picture]:
         yield from image_files(picture) if isinstance(picture, Path) else [picture]
 
 
+class _Row(NamedTuple):
+    picture: Picture
+    pixels: np.ndarray
+    result: np.ndarray
+    fault: str
+
+
 def _in_batches(
-    function: Callable[[np.ndarray], jax.Array], shape: ImageShape, pictures: Iterator[Picture]
-) -> Iterator[tuple[Picture, np.ndarray | str]]:
+    function: OnImages, shape: ImageShape, levels: Levels, pictures: Iterator[Picture]
+) -> Iterator[_Row]:
     """Each picture with its row of `function`, or with what is wrong with it."""
     # Always the same shape, so that it compiles once and an image's result cannot depend on how many came with it.
     size = int(np.clip(2**18 // shape.size**2, 4, 64))
-    pending: Iterable[Any] = ()
+
+    def rows(
+        batch: list[Picture], pixels: np.ndarray, result: jax.Array | np.ndarray, faults: dict[int, str]
+    ) -> Iterator[_Row]:
+        collected = np.asarray(result)
+        for index, picture in enumerate(batch):
+            yield _Row(picture, pixels[index], collected[index], faults.get(index, ""))
+
+    pending: Iterable[_Row] = ()
     while batch := list(itertools.islice(pictures, size)):
-        pixels, faults = read_images(batch, shape)
+        pixels, faults = read_images(batch, shape, levels)
         # Dispatched before the last batch is collected, so that decoding overlaps the device's work.
         result = function(np.pad(pixels, [(0, size - len(batch)), (0, 0), (0, 0), (0, 0)]))
         yield from pending
-        pending = _rows(batch, result, faults)
+        pending = rows(batch, pixels, result, faults)
     yield from pending
 
 
-def _rows(batch: list[Picture], result: jax.Array, faults: dict[int, str]) -> Iterator[tuple[Picture, Any]]:
-    for index, (picture, row) in enumerate(zip(batch, np.asarray(result), strict=False)):
-        yield picture, faults.get(index, row)
-
-
-def _all_rows(results: Iterable[tuple[Picture, np.ndarray | str]]) -> np.ndarray:
-    rows = [row for _, row in results]
-    if faults := [row for row in rows if isinstance(row, str)]:
+def _results(rows: Iterable[_Row]) -> np.ndarray:
+    kept = [(row.result, row.fault) for row in rows]
+    if faults := [fault for _, fault in kept if fault]:
         raise unreadable(faults)
-    return np.array(rows)
+    return np.array([result for result, _ in kept])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,37 +102,45 @@ class Predictor:
     """What `learn` returns. Images are files, folders or arrays, singly or in any iterable."""
 
     classes: list[str]
+    levels: Levels
+    """Black and white in the support set, for images of over 8 bits."""
     _shape: ImageShape
-    _probabilities: Callable[[np.ndarray], jax.Array]
+    _probabilities: OnImages
+
+    def _rows(self, images: Images) -> Iterator[_Row]:
+        return _in_batches(self._probabilities, self._shape, self.levels, _pictures(images))
 
     def probabilities(self, images: Images) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
-        return _all_rows(_in_batches(self._probabilities, self._shape, _pictures(images))).reshape(
-            -1, len(self.classes)
-        )
+        return _results(self._rows(images)).reshape(-1, len(self.classes))
 
     def classify(self, images: Images, on_error: Callable[[str], None] | None = None) -> Iterator[Prediction]:
         """Predictions in order, in flat memory. An unreadable image raises, unless `on_error` takes the message."""
-        for picture, row in _in_batches(self._probabilities, self._shape, _pictures(images)):
-            if not isinstance(row, str):
-                yield Prediction(
-                    picture if isinstance(picture, Path) else None,
-                    self.classes[row.argmax()],
-                    float(row.max()),
-                )
+        for picture, _, result, fault in self._rows(images):
+            if not fault:
+                path = picture if isinstance(picture, Path) else None
+                yield Prediction(path, self.classes[result.argmax()], float(result.max()))
             elif on_error:
-                on_error(row)
+                on_error(fault)
             else:
-                raise unreadable([row])
+                raise unreadable([fault])
 
 
-def learn(support: Support, run: str | Path | None = None, *, weights: str | Path | None = None) -> Predictor:
+def learn(
+    support: Support,
+    run: str | Path | None = None,
+    *,
+    weights: str | Path | None = None,
+    class_depth: int = 0,
+) -> Predictor:
     """Adapts a model to a few examples of each class.
 
     Args:
-        support: A folder or archive of class folders, or a dict from class name to files or arrays.
+        support: A folder or archive of class folders, a CSV of files and labels, a list of those, or a dict from
+            class name to files or arrays.
         run: A run folder or an exported file.
         weights: With no run, the Hugging Face name or the folder of pretrained weights.
+        class_depth: How deep the class folders lie, where their names do not tell.
 
     Returns:
         A `Predictor` for those classes.
@@ -128,20 +150,13 @@ def learn(support: Support, run: str | Path | None = None, *, weights: str | Pat
     runtime.start()
     if isinstance(support, Mapping):
         return _learn({str(name): list(_pictures(images)) for name, images in support.items()}, run, weights)
-    with support_classes(support) as classes:
-        return _learn(classes, run, weights)
-
-
-@contextlib.contextmanager
-def support_classes(support: str | os.PathLike[str]) -> Iterator[Mapping[str, Sequence[Picture]]]:
-    """The classes of a folder, or of an archive, whose files last as long as the context."""
-    if not isinstance(support, str | os.PathLike):
+    sources = [support] if isinstance(support, str | os.PathLike) else list(support)
+    if not all(isinstance(source, str | os.PathLike) for source in sources):
         raise UserError(
-            "the support must be one folder of class folders, or a dict from class name to images"
+            "the support must be folders of class folders, lists, or a dict from class name to images"
         )
-    tree = Tree.scan(Path(support))
-    with tempfile.TemporaryDirectory() as scratch, tree.named_as_given():
-        yield own_classes(tree, Path(scratch))[0]
+    with examples_of(sources, class_depth) as examples:
+        return _learn(by_class(examples), run, weights)
 
 
 def _learn(
@@ -156,81 +171,16 @@ def _learn(
         raise UserError(
             f"the support set has {len(pictures):,} images, over the limit of {MAX_SUPPORT_IMAGES:,}"
         )
-    labels = np.repeat(np.arange(len(classes)), [len(members) for members in classes.values()])
-    fit = _fit_pretrained if run is None else _fit_run
-    return Predictor(
-        list(classes), *fit(str(run or weights or DEFAULT_WEIGHTS), pictures, labels, len(classes))
-    )
+    names, twins, levels = list(classes), Twins(), levels_of(pictures)
+    labels = np.repeat(np.arange(len(names)), [len(members) for members in classes.values()])
+    prepare = fitting.of_pretrained if run is None else fitting.of_run
+    model = prepare(str(run or weights or DEFAULT_WEIGHTS), labels, len(names))
 
+    def noted(row: _Row, label: np.integer) -> _Row:
+        twins.add(row.pixels, row.picture, names[label])
+        return row
 
-def _exact(function: Callable[..., Any]) -> Any:
-    """Jitted in full float32, so that an accelerator gives the CPU's answers."""
-    return jax.jit(jax.default_matmul_precision("float32")(function))
-
-
-def pretrained_features(source: str) -> tuple[ImageShape, Callable[[np.ndarray], jax.Array]]:
-    """The input shape of pretrained weights, and the function from a batch of such images to features."""
-    model = pretrained.load_pretrained(source)
-    settings = {
-        "data.image_size": pretrained.IMAGE_SIZE,
-        "data.mean": pretrained.MEAN,
-        "data.std": pretrained.STD,
-    }
-    classifier = Classifier.from_config(override({"model.name": model.backbone}, settings))
-    encode = _exact(
-        lambda w, images: classifier.encode(w["backbone"], classifier.prepare(images), w["stats"])[0]
-    )
-    return classifier.shape, functools.partial(encode, jax.device_put(model.weights))
-
-
-def _fit_pretrained(
-    source: str, pictures: list[Picture], labels: np.ndarray, ways: int
-) -> tuple[ImageShape, Any]:
-    shape, encode = pretrained_features(source)
-    features = _all_rows(_in_batches(encode, shape, iter(pictures)))
-    head = _exact(lambda f, y: fit_head(f, y, ways, Recipe()))(features, labels)
-    score = _exact(lambda head, features: jax.nn.softmax(head.logits(features)))
-    return shape, lambda images: score(head, encode(images))
-
-
-def _fit_run(source: str, pictures: list[Picture], labels: np.ndarray, ways: int) -> tuple[ImageShape, Any]:
-    trained = load_trained(source)
-    config = override(trained.config)
-    if not trained.record["seen"]["train"]:
-        raise UserError(f"{source} is a {config.problem} run, and does not classify images")
-    as_trained = Classifier.from_config(config)
-    model = trained.models(jax.eval_shape(lambda: as_trained.init(jax.random.key(0), config.episode.ways)))[0]
-    # Queries never share statistics. A head that does not start at the class means gives way to one that does:
-    # a learned one has fixed labels, and the steps from zero are sized for the class count of training.
-    new_head = not as_trained.head.starts_fitted
-    changes = {
-        "rule.noise": 0,
-        "model.norm": "support" if config.model.norm == "batch" else config.model.norm,
-        "model.head": "cosine" if new_head else config.model.head,
-    }
-    classifier = Classifier.from_config(override(config, changes))
-    if new_head:
-        model["head"] = classifier.head.init(jax.random.key(0), 0, ways)
-    views = Views.read(config)
-    most = MAX_ADAPTATION_BYTES // (
-        views.number * classifier.shape.size**2 * classifier.backbone.bytes_per_pixel
-    )
-    if len(pictures) > most:
-        raise UserError(
-            f"this model adapts to at most {most:,} support images, and was given {len(pictures):,}"
-        )
-    pixels, faults = read_images(pictures, classifier.shape)
-    if faults:
-        raise unreadable(list(faults.values()))
-    model = jax.device_put(model)
-    fitted = _exact(lambda w, x, y: classifier.fit(w, views.of(x), views.labels(y), ways)[0])(
-        model, pixels, labels
-    )
-    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fitted)):
-        raise UserError(f"{source} diverged while adapting to this support set")
-
-    def probabilities(model: Any, fitted: Any, images: jax.Array) -> jax.Array:
-        features = classifier.features(fitted, classifier.prepare(views.of(images)))
-        return jax.nn.softmax(views.merge(classifier.logits(model, fitted.params, features)))
-
-    return classifier.shape, functools.partial(_exact(probabilities), model, fitted)
+    encoded = _results(map(noted, _in_batches(model.encode, model.shape, levels, iter(pictures)), labels))
+    if twins.clashes:
+        raise UserError(f"the same picture has two labels: {some(twins.clashes.values())}; keep one")
+    return Predictor(names, levels, model.shape, model.fit(encoded))

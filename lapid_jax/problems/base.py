@@ -58,5 +58,7 @@ class Problem(NamedTuple):
     """How many of the best checkpoints vote, unless `eval.models` says."""
     fixed: tuple[str, ...] = ()
     """Patterns for the weights that training never changes."""
+    recomputes: bool = False
+    """Whether it has chosen to recompute the inner steps already."""
     backbone: str = ""
     """What the network is called in a result."""

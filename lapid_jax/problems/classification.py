@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from lapid_jax import memory
 from lapid_jax.data import episodes
 from lapid_jax.data.augmentation import Augmentation
 from lapid_jax.data.classes import SPLITS
@@ -29,6 +30,8 @@ from lapid_jax.problems.base import Problem, Seen, Tasks
 from lapid_jax.run_settings import Scoring
 from lapid_jax.settings import Change, Group, Traits, says, setting
 from lapid_jax.weights import Weights
+
+MAX_IMAGES_A_STEP = 250_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,20 @@ def _nearest_pixels(task: Episode) -> jax.Array:
     return jnp.mean(task.support_labels[closeness.argmax(1)] == task.query_labels)
 
 
+def _check_size(config: ConfigDict, classifier: Classifier, views: Views, training: bool) -> None:
+    """Refuses what clearly cannot be done, before any image is decoded."""
+    shape, ways = Episodes.read(config), _Episodic.read(config).ways or config.episode.ways
+    needed = classifier.least_bytes(shape.shots * max(shape.ways * views.number, ways if training else 0))
+    if needed > memory.device_bytes(sharing=1):
+        remedy = "lower data.image_size, model.filters, episode.ways, episode.shots or eval.views"
+        raise memory.too_large("one task", needed, remedy, sharing=1)
+    images = config.train.meta_batch * ways * (shape.shots + shape.queries)
+    if training and images > MAX_IMAGES_A_STEP:
+        raise UserError(
+            f"a step would take {images:,} images, over the limit of {MAX_IMAGES_A_STEP:,}; lower train.meta_batch"
+        )
+
+
 def _episodic(
     config: ConfigDict, seen: Seen, splits: Collection[str], drawn: Collection[str]
 ) -> tuple[Problem, Classifier, Split]:
@@ -84,6 +101,7 @@ def _episodic(
         raise UserError(
             "a learned head has a fixed number of classes, so train.ways cannot differ from episode.ways"
         )
+    _check_size(config, classifier, views, training="train" in drawn)
     source = source_of(config)
     data = source.open(classifier.shape, Division(Data.read(config).split_seed, ways))
     trained_on, chosen_on = set(seen.get("train", ())), set(seen.get("val", ()))
@@ -143,6 +161,7 @@ def _episodic(
             "seen_classes_left_out": len(whole.names) - len(scored.names),
             "contaminated": bool(barred[scored_split] & (set(listed[scored_split]) - set(whole.names))),
             "overlaps_imagenet": source.overlaps_imagenet,
+            "other_images": scored.other_images,
             "distinct_classes": not released,
             "views": views.number,
             "normalisation": classifier.norm,
@@ -151,6 +170,7 @@ def _episodic(
         classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
         digest=data["train"].digest + data["val"].digest,
         ensemble=5 if released else 1,
+        recomputes=classifier.adaptation.remat,
         fixed=("stats/*",),
         backbone=BACKBONES.title(config),
     )

@@ -103,7 +103,8 @@ def roll_out(
     """`count` rollouts in one task. They are data: no derivative passes through them."""
     params = jax.lax.stop_gradient(params)
     reset_key, step_key, action_key = jax.random.split(key, 3)
-    start = jax.vmap(environment.reset, (None, 0))(task_key, jax.random.split(reset_key, count))
+    state, observation = jax.vmap(environment.reset, (None, 0))(task_key, jax.random.split(reset_key, count))
+    start = state, observation.reshape(count, -1).astype(float)
 
     def step(carry: PyTree, random: PyTree) -> PyTree:
         (state, observation), alive = carry
@@ -116,7 +117,7 @@ def roll_out(
         )
         # A finished rollout stands still, so that whatever the environment does past its end cannot matter.
         alive *= 1 - done
-        return ((state, jnp.where(alive[:, None], following, observation)), alive), record
+        return ((state, jnp.where(alive[:, None], following.reshape(count, -1), observation)), alive), record
 
     shape = (environment.horizon, count)
     random = jax.random.split(step_key, shape), jax.random.normal(action_key, (*shape, environment.actions))

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,11 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from lapid_jax import run_folder
+from lapid_jax.errors import UserError
 from lapid_jax.report.drawing import panels
 from lapid_jax.report.rows import Row
 from lapid_jax.report.summary import protocol_label
 from lapid_jax.text import printable
 from lapid_jax.weights import Arrays
+
+log = logging.getLogger(__name__)
 
 
 def _label(row: Row, apart_from: str = "") -> str:
@@ -217,13 +221,14 @@ def draw_figures(rows: Sequence[Row], output: Path) -> None:
         (row, [line for line in run_folder.read_metrics(f) if "spectrum/task/update/mean" in line])
         for f, row in own.items()
     ]
-    if watched := [(row, log) for row, log in watched if log]:
+    if watched := [(row, lines) for row, lines in watched if lines]:
         _spectra(output / "spectra.png", watched)
-    inspected = [
-        (row, dict(np.load(f / run_folder.INSPECTION)))
-        for f, row in own.items()
-        if (f / run_folder.INSPECTION).exists()
-    ]
+    inspected = []
+    for folder, row in own.items():
+        try:
+            inspected.append((row, run_folder.read_inspection(folder)))
+        except UserError as error:
+            log.warning("%s, so its figures are left out; `lapid train` makes it again", error)
     embedded = [
         (row, arrays) for row, arrays in inspected if np.isfinite(arrays.get("features", np.nan)).all()
     ]

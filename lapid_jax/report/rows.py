@@ -81,6 +81,8 @@ class Row(NamedTuple):
             for key, value in result.settings.items()
             if key not in ignored and value != scored.get(key)
         ]
+        if self.first["protocol"].get("other_images"):
+            listed.append("not Ravi and Larochelle's images")
         return listed + [
             f"{_TRAINED}{key}={value}"
             for key, value in result.trained.items()

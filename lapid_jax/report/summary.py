@@ -31,6 +31,7 @@ def protocol_label(protocol: Values) -> str:
         "transductive": protocol.get("transductive"),
         "validation classes" if "ways" in protocol else "validation tasks": protocol["split"] == "val",
         f"pretrained {protocol['pretrained']}": protocol["pretrained"],
+        "not Ravi and Larochelle's images": protocol.get("other_images"),
         "contaminated": protocol["contaminated"],
         f"{left_out} classes seen in training left out": left_out,
     }

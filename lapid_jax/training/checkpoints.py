@@ -4,10 +4,12 @@ A checkpoint is a flat dict of arrays named by their path in the tree, with a JS
 SHA-256 of both, so that reading one depends on no class of this package.
 """
 
+import functools
 import hashlib
 import json
 import logging
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -98,10 +100,23 @@ def save(folder: Path, step: int, checkpoint: Checkpoint) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+@functools.cache
+def _ignore_abandoned_reads() -> None:
+    """After one read fails, Orbax closes its event loop, and each other read prints a traceback whenever it ends."""
+    usual = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = hook
+
+
 def load_newest(folder: Path) -> Checkpoint | None:
     """The newest checkpoint that verifies."""
     for path in newest_first(folder):
         checkpointer = _checkpointer()
+        _ignore_abandoned_reads()
         try:
             stored = checkpointer.restore(path.absolute())
             arrays = {name.replace("|", "/"): np.asarray(array) for name, array in stored.items()}

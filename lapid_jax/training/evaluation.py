@@ -132,8 +132,8 @@ def _save(folder: Path, trained: ConfigDict, config: ConfigDict, results: Result
     """A stored result is never replaced. One of other images, or with no score for each episode, gets a sibling."""
     path, digest = run_folder.results_path(folder, trained, config), results["protocol"]["digest"]
     if path.exists():
-        stored, _ = run_folder.read_results(path, trained)
-        if stored["protocol"]["digest"] != digest or not stored["episode_scores"]:
+        stored = run_folder.json_or_none(path) or {}
+        if stored.get("protocol", {}).get("digest") != digest or not stored.get("episode_scores"):
             path = folder / run_folder.EVALUATIONS / f"{path.stem}-data-{digest[:8]}.json"
     try:
         if not path.exists():

@@ -37,6 +37,8 @@ class Feed:
         per_device = -(-per_step // jax.device_count())
         slices = -(-per_device // (task_slice or tasks_at_once(tasks, per_device)))
         self._layout = (slices, -(-per_device // slices))
+        self.at_once = self._layout[1]
+        """Tasks that a device works on together."""
         self.slots = jax.device_count() * slices * self._layout[1]
         """Tasks a step, padding included."""
         store = tasks.store
@@ -99,7 +101,7 @@ class Feed:
         batch = Batch(tasks, (slots < self._per_step) / self._per_step)
         return jax.tree.map(lambda x: x.reshape(*self._layout, *x.shape[1:]), batch)
 
-    def compile(self, function: Callable[..., PyTree], donate: bool = False) -> Callable[..., PyTree]:
+    def compile(self, function: Callable[..., PyTree], donate: bool = False) -> jax.stages.Wrapped:
         """Jits `function(state, staged, *shared)` over the mesh. It must return the same on every device."""
 
         def on_mesh(state: PyTree, staged: PyTree, *shared: PyTree) -> PyTree:

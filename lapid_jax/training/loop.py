@@ -16,28 +16,26 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from lapid_jax import run_folder
-from lapid_jax.errors import UserError
-from lapid_jax.outer.base import Outer
+from lapid_jax.errors import Stopped, UserError
 from lapid_jax.problems import Problem
 from lapid_jax.run_folder import LogLine
-from lapid_jax.run_settings import Machine, Schedule
+from lapid_jax.run_settings import Schedule
 from lapid_jax.training import checkpoints, journal, runtime
 from lapid_jax.training.evaluation import ensemble_size
-from lapid_jax.training.feed import Feed
+from lapid_jax.training.plan import Plan
 from lapid_jax.training.progress import Progress
-from lapid_jax.training.scoring import Scorer, stream_key
-from lapid_jax.training.step import MAX_STRAIN, TrainState, compile_steps
+from lapid_jax.training.scoring import Scorer
+from lapid_jax.training.step import MAX_STRAIN, TrainState
 from lapid_jax.weights import merged
 
 log = logging.getLogger(__name__)
 
 
-class Interrupted(KeyboardInterrupt):
+class Interrupted(Stopped):
     """A signal stopped training, and the run was saved first."""
 
     def __init__(self, signal_number: int, step: int) -> None:
-        super().__init__(f"stopped and saved at step {step}; the same command resumes")
-        self.signal_number = signal_number
+        super().__init__(signal_number, f"stopped and saved at step {step}; the same command resumes")
 
 
 @contextlib.contextmanager
@@ -83,12 +81,10 @@ def _validate(config: ConfigDict, problem: Problem, scorer: Scorer, progress: Pr
     return {f"val_{problem.metric}": known, **watched}
 
 
-def run(config: ConfigDict, folder: Path, problem: Problem, outer: Outer, progress: Progress) -> None:
+def run(config: ConfigDict, folder: Path, plan: Plan, progress: Progress) -> None:
     """Takes `progress` to the last step."""
-    schedule, machine, record = Schedule.read(config), Machine.read(config), progress.record
-    key = stream_key(config.seed, "train")
-    feed = Feed(problem.tasks["train"], key, schedule.meta_batch, machine.task_slice, machine.placement)
-    take_steps, pace, fixed = compile_steps(outer, feed), runtime.Pace(), runtime.replicate(progress.fixed)
+    schedule, record, pace = Schedule.read(config), progress.record, runtime.Pace()
+    problem, feed, fixed, take_steps = plan
     validated = problem._replace(outputs=problem.validation_outputs or problem.outputs)
     scorer = Scorer(validated, config, "val", every_step=False)
     periods = (schedule.log_every, schedule.validate_every, schedule.checkpoint_every)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
+from lapid_jax import memory
 from lapid_jax.errors import UserError, some
 from lapid_jax.outer.base import Outer
 from lapid_jax.problems import Problem
@@ -14,7 +15,7 @@ from lapid_jax.records import Choice, Record
 from lapid_jax.run_settings import Start
 from lapid_jax.training import runtime
 from lapid_jax.training.checkpoints import Checkpoint
-from lapid_jax.training.scoring import stream_key
+from lapid_jax.training.scoring import remedy, stream_key
 from lapid_jax.training.step import TrainState, hyperparameters, initial_state
 from lapid_jax.training.warm_start import Origin, warm_start
 from lapid_jax.weights import Weights, filled, matching, merged, named_arrays, split
@@ -69,8 +70,12 @@ def _begin(config: ConfigDict, problem: Problem, outer: Outer, key: jax.Array) -
 
 def fresh(config: ConfigDict, problem: Problem, outer: Outer, origin: Origin) -> Progress:
     """A run at step 0."""
-    begin = jax.jit(lambda key: _begin(config, problem, outer, key))
-    state, fixed = jax.device_get(begin(stream_key(config.seed, "init")))
+    key = stream_key(config.seed, "init")
+    begin = jax.jit(lambda key: _begin(config, problem, outer, key)).trace(key)
+    needed = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(begin.out_info))
+    if 2 * needed > memory.device_bytes():  # A step holds the old state and the new.
+        raise memory.too_large("training these weights", 2 * needed, remedy(config))
+    state, fixed = jax.device_get(begin.lower().compile()(key))
     weights, afresh = warm_start(merged(state.weights, fixed), origin)
     moving, fixed = split(weights, set(named_arrays(fixed)))
     seen = {

@@ -33,8 +33,10 @@ def start(tasks: int = 1) -> None:
 
     With `LAPID_DISTRIBUTED=1` it first joins the other processes of the job.
     """
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    compiled = cache_folder() / "compiled"
+    nearest = next(folder for folder in (compiled, *compiled.parents) if folder.exists())
+    if not jax.config.jax_compilation_cache_dir and os.access(nearest, os.W_OK):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(compiled))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
     if not chosen:

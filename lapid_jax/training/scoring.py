@@ -10,6 +10,8 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
+from lapid_jax import memory
+from lapid_jax.config import flatten
 from lapid_jax.outer.base import AXIS
 from lapid_jax.problems import Problem
 from lapid_jax.run_settings import Machine
@@ -23,6 +25,20 @@ _STREAMS = {"train": 0, "val": 1, "test": 2, "init": 3}
 def stream_key(seed: int, purpose: str) -> jax.Array:
     """Independent randomness for each split, and for the initial weights."""
     return jax.random.fold_in(jax.random.key(seed), _STREAMS[purpose])
+
+
+def remedy(config: ConfigDict, *more: str) -> str:
+    """Names the run's settings that make a task large."""
+    keys = (
+        "data.image_size",
+        "model.filters",
+        "model.hidden",
+        "episode.ways",
+        "episode.shots",
+        "episode.queries",
+    )
+    values = flatten(config)
+    return f"lower {', '.join(key for key in (*keys, 'rule.steps', *more) if values.get(key))}"
 
 
 class Scores(NamedTuple):
@@ -63,18 +79,28 @@ class Scorer:
             scores = jax.lax.fori_loop(0, count, step, jnp.zeros((feed.window, at_once, columns)))
             return jax.lax.all_gather(scores, AXIS, axis=1, tiled=True)
 
-        self._steps = feed.compile(steps)
+        self._steps, self._remedy = feed.compile(steps), remedy(config, "eval.views", "train.task_slice")
+        self._programs: dict[int, jax.stages.Compiled] = {}
+
+    def _program(self, stacked: Weights, voters: int) -> jax.stages.Compiled:
+        if voters not in self._programs:
+            program = self._steps.lower(stacked, self._feed.stage(0), 0, 0).compile()
+            if runtime.largest((needed := memory.planned_bytes(program)) > memory.device_bytes()):
+                raise memory.too_large("scoring", needed, self._remedy)
+            self._programs[voters] = program
+        return self._programs[voters]
 
     def __call__(self, models: Sequence[Weights], episodes: int) -> Scores:
         """The first episodes' scores. Several models vote."""
         stacked = runtime.replicate(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
+        program = self._program(stacked, len(models))
         total, done = math.ceil(episodes / self._per_step), 0
         rows: list[np.ndarray] = []
         quiet = None if runtime.is_leader() else True
         with tqdm(total=episodes, desc=self._split, unit="episode", leave=False, disable=quiet) as bar:
             while done < total:
                 with self._pace.call(min(total - done, self._feed.steps_left(done))) as count:
-                    scores = np.asarray(self._steps(stacked, self._feed.stage(done), done, count))
+                    scores = np.asarray(program(stacked, self._feed.stage(done), done, count))
                 rows.extend(scores[:count].reshape(count * self._per_step, -1))
                 done += count
                 bar.update(min(len(rows), episodes) - bar.n)

@@ -4,21 +4,18 @@ import contextlib
 import logging
 from pathlib import Path
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
 from lapid_jax.data.sources import check_source
 from lapid_jax.errors import UserError
 from lapid_jax.files import local
-from lapid_jax.outer.base import Outer
-from lapid_jax.outer.descent import Descent
-from lapid_jax.outer.trust_region import PolicySearch, TrustRegion
 from lapid_jax.problems import Problem
 from lapid_jax.records import Results
 from lapid_jax.run_settings import Machine
 from lapid_jax.training import checkpoints, journal, loop, runtime
 from lapid_jax.training.evaluation import build_problem, resolved, score_run
+from lapid_jax.training.plan import outer_optimizer, plan
 from lapid_jax.training.progress import Progress, fresh, resumed
 from lapid_jax.training.trained import best_of, load_checkpoint
 from lapid_jax.training.warm_start import load_origin
@@ -48,22 +45,24 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
     with runtime.computing(Machine.read(config)), contextlib.ExitStack() as stack:
         with runtime.together():
             checkpoint = _claim(folder, config, stack) if runtime.is_leader() else None
-        problem, outer, progress = _build(config, folder, checkpoint)
+        problem, progress = _build(config, folder, checkpoint)
         trained = progress.record["step"] == config.train.steps and bool(progress.best)
-        if runtime.from_leader(np.bool_(trained and (folder / run_folder.RESULTS).exists())):
+        if trained and (stored := runtime.json_from_leader(lambda: _finished(folder, config))):
             log.info("%s is finished already", folder)
-            return runtime.json_from_leader(
-                lambda: run_folder.read_results(folder / run_folder.RESULTS, config)[0]
-            )
+            return stored
+        if not trained and runtime.is_leader():
+            log.info("training in %s; the first step waits for the compiler", folder)
+        planned = None if trained else plan(config, problem, progress)
         with runtime.together():
             if runtime.is_leader():
                 _rewind(folder, config, progress.record["step"] if checkpoint else -1, trained)
-        if not trained:
+        if planned:
             progress.record["config"], progress.record["versions"] = (
                 run_folder.stored_form(config),
                 runtime.versions(),
             )
-            loop.run(config, folder, problem, outer, progress)
+            loop.run(config, folder, planned, progress)
+            problem = planned.problem
         best = merged(progress.best[0], progress.fixed)
         results = score_run(config, problem, best_of(config, progress.checkpoint()), best)
         if runtime.is_leader():
@@ -85,17 +84,10 @@ def _claim(folder: Path, config: ConfigDict, stack: contextlib.ExitStack) -> che
     return checkpoint
 
 
-def outer_optimizer(config: ConfigDict, problem: Problem) -> Outer:
-    """TRPO for a loss that comes from rollouts, and descent for any other."""
-    if isinstance(problem.loss, PolicySearch):
-        return TrustRegion.read(config).on(problem.loss)
-    return Descent.read(config).on(problem.loss)
-
-
 def _build(
     config: ConfigDict, folder: Path, checkpoint: checkpoints.Checkpoint | None
-) -> tuple[Problem, Outer, Progress]:
-    """The problem, its optimizer, and the leader's checkpoint or else a fresh start, on every process."""
+) -> tuple[Problem, Progress]:
+    """The problem, and the leader's checkpoint or else a fresh start, on every process."""
     record = runtime.json_from_leader(lambda: checkpoint.record if checkpoint else None)
     with runtime.together():
         if record:
@@ -104,19 +96,17 @@ def _build(
                 raise UserError(
                     f"the data has changed since {folder} was trained on it; choose another --workdir"
                 )
-            outer = outer_optimizer(config, problem)
-            progress = resumed(config, problem, outer, record, checkpoint)
+            progress = resumed(config, problem, outer_optimizer(config, problem), record, checkpoint)
             log.info("%s is at step %d", folder, record["step"])
         else:
             origin = load_origin(config)
             problem = build_problem(config, origin.history, ("train", "val"))
-            outer = outer_optimizer(config, problem)
-            progress = fresh(config, problem, outer, origin)
+            progress = fresh(config, problem, outer_optimizer(config, problem), origin)
     state, progress.fixed, progress.best = runtime.from_leader(
         (progress.state, progress.fixed, progress.best)
     )
     progress.state = runtime.replicate(state)
-    return problem, outer, progress
+    return problem, progress
 
 
 def _rewind(folder: Path, config: ConfigDict, step: int, trained: bool) -> None:
@@ -127,5 +117,17 @@ def _rewind(folder: Path, config: ConfigDict, step: int, trained: bool) -> None:
     journal.rewind(folder, step)
     if not trained:
         for stale in (folder / run_folder.EVALUATIONS).glob("*.json"):
-            stale.rename(stale.with_suffix(f".json.step{run_folder.read_json(stale)['trained_steps']}"))
-        log.info("training in %s; the first step waits for the compiler", folder)
+            steps = (run_folder.json_or_none(stale) or {}).get("trained_steps", step)
+            stale.rename(stale.with_suffix(f".json.step{steps}"))
+
+
+def _finished(folder: Path, config: ConfigDict) -> Results | None:
+    """The stored results, unless they or the inspection must be made again."""
+    if not (folder / run_folder.RESULTS).exists():
+        return None
+    try:
+        run_folder.read_inspection(folder)
+        return run_folder.read_results(folder / run_folder.RESULTS, config)[0]
+    except UserError as error:
+        log.warning("%s; scoring the run again", error)
+        return None

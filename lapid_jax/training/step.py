@@ -1,6 +1,5 @@
 """The meta-step, as a pure function: the outer update, and the guard that keeps divergence out of the weights."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -72,7 +71,7 @@ def take_step(outer: Outer, state: TrainState, fixed: Weights, batch: Batch) -> 
     )
 
 
-def compile_steps(outer: Outer, feed: Feed) -> Callable[[TrainState, PyTree, Weights, int], TrainState]:
+def compile_steps(outer: Outer, feed: Feed) -> jax.stages.Wrapped:
     """`steps(state, staged, fixed, until)`: one program for any number of steps, so their grouping cannot matter."""
 
     def steps(state: TrainState, staged: PyTree, fixed: Weights, until: jax.Array) -> TrainState:
