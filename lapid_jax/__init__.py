@@ -4,12 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lapid_jax import control, rules
+    from lapid_jax import adjoints, control, estimators, rules
     from lapid_jax.controller import PidState, pid, scale_by_pid
     from lapid_jax.inner_loop import InnerStep, adapt
+    from lapid_jax.parts import trainable
+    from lapid_jax.rule_files import load_rule, save_rule
 
 __version__ = "0.4.0"
-__all__ = ["InnerStep", "PidState", "adapt", "control", "pid", "rules", "scale_by_pid"]
+__all__ = [
+    "InnerStep",
+    "PidState",
+    "adapt",
+    "adjoints",
+    "control",
+    "estimators",
+    "load_rule",
+    "pid",
+    "rules",
+    "save_rule",
+    "scale_by_pid",
+    "trainable",
+]
 
 _HOMES = {
     "PidState": "controller",
@@ -17,6 +32,9 @@ _HOMES = {
     "scale_by_pid": "controller",
     "InnerStep": "inner_loop",
     "adapt": "inner_loop",
+    "trainable": "parts",
+    "load_rule": "rule_files",
+    "save_rule": "rule_files",
 }
 
 

@@ -42,15 +42,12 @@ def _nested(values: Values) -> ConfigDict:
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
-    config = ConfigDict(tree).lock()
-    vars(config)["_resolved"] = dict(values)  # So that a later assignment to it counts as a layer of its own.
-    return config
+    return ConfigDict(tree, type_safe=False).lock()  # `override` checks what is assigned to it.
 
 
-def _layers_of(config: Values | ConfigDict) -> list[_Layer]:
-    values, resolved = flatten(config), getattr(config, "__dict__", {}).get("_resolved", {})
-    assigned = {key: value for key, value in values.items() if key not in resolved or resolved[key] != value}
-    return [_Layer(resolved, strict=False), _Layer(assigned)]
+def _layer_of(config: Values | ConfigDict) -> _Layer:
+    """A config that was resolved before may hold the keys of a rule or backbone that has since been assigned away."""
+    return _Layer(flatten(config), strict="code" not in config)
 
 
 def _unused(key: str, known: Iterable[str]) -> UserError:
@@ -78,7 +75,10 @@ def _resolve(layers: Sequence[_Layer], changes: Values | None) -> ConfigDict:
         given |= layer.values
         keys = schema.schema(given, extra)
         strays.append((layer, [key for key in layer.values if key not in keys]))
-    values = {key: entry.parse(key, given.get(key, entry.default)) for key, entry in keys.items()}
+    values = {
+        key: entry.parse(key, given.get(key, 0 if entry.setting.own else entry.default))
+        for key, entry in keys.items()
+    }
     for layer, unused in strays:
         is_flags = layer is strays[-1][0]
         _check_unused(
@@ -111,14 +111,14 @@ def _file_layers(path: Path, replaced: bool) -> list[_Layer]:
     given = run_config_file(path)
     if not isinstance(given, Mapping | ConfigDict):
         raise UserError(f"get_config() in {path} must return a dict or a ConfigDict")
-    resolved, (own, _, _) = _layers_of(given)
+    own, strict, _ = _layer_of(given)
     values = dict(own)
     base, preset = values.pop("base", None), values.pop("preset", None)
     fallback = {key.partition(".")[2]: values.pop(key) for key in own if key.startswith("fallback.")}
     replaces = bool(preset) and preset not in PROTOCOLS
-    below = _file_layers(choose("base config", base, NAMED), replaced or replaces) if base else [resolved]
+    below = _file_layers(choose("base config", base, NAMED), replaced or replaces) if base else []
     presets = [preset] if preset and not (replaced and replaces) else []
-    return [*below, _Layer(fallback, strict=False), *_preset_layers(presets), _Layer(values)]
+    return [*below, _Layer(fallback, strict=False), *_preset_layers(presets), _Layer(values, strict)]
 
 
 def load_config(
@@ -147,7 +147,7 @@ def override(
     config: Values | ConfigDict, changes: Values | None = None, presets: Iterable[str] = ()
 ) -> ConfigDict:
     """The defaults, then `config`, `presets` and `changes`, with every key and value checked."""
-    return _resolve([*_layers_of(config), *_preset_layers(presets)], changes)
+    return _resolve([_layer_of(config), *_preset_layers(presets)], changes)
 
 
 def restored(values: Values) -> ConfigDict:

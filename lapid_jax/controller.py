@@ -34,6 +34,11 @@ def _by_layer(gain: Gain, layers: optax.Updates, count: jax.Array) -> Any:
     return jax.tree.map_with_path(find, layers)
 
 
+def _inexact(tree: optax.Updates) -> optax.Updates:
+    """As arrays that can hold a sum's fractions, which integers would drop."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, 0.0)), tree)
+
+
 def scale_by_pid(
     kp: Gain = 1.0, ki: Gain = 1.0, kd: Gain = 1.0, decay: Gain = 0.9, *, accumulate: bool = True
 ) -> optax.GradientTransformation:
@@ -60,14 +65,17 @@ def scale_by_pid(
     """
 
     def init(params: optax.Params) -> PidState:
-        momentum, derivative = (optax.tree.zeros_like(params) if accumulate else None for _ in range(2))
-        return PidState(jnp.zeros([], jnp.int32), momentum, derivative, optax.tree.zeros_like(params))
+        def zeros() -> optax.Updates:
+            return jax.tree.map(jnp.zeros_like, _inexact(params))
+
+        momentum, derivative = (zeros(), zeros()) if accumulate else (None, None)
+        return PidState(jnp.zeros([], jnp.int32), momentum, derivative, zeros())
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None
     ) -> tuple[optax.Updates, PidState]:
         del params
-        updates = jax.tree.map(jnp.asarray, updates)
+        updates = _inexact(updates)
 
         def like_gradient(function: Any, *trees: Any) -> Any:
             return optax.tree.cast_like(jax.tree.map(function, updates, *trees), updates)
@@ -75,21 +83,24 @@ def scale_by_pid(
         alpha = _by_layer(decay, updates, state.count)
         past = state.momentum if accumulate else state.previous
         past_derivative = state.derivative if accumulate else optax.tree.zeros_like(updates)
-        momentum = like_gradient(lambda g, a, m: a * m + g, alpha, past)
         derivative = like_gradient(
             lambda g, a, phi, previous: a * phi + (1 - a) * (state.count > 0) * (g - previous),
             alpha,
             past_derivative,
             state.previous,
         )
-        # Written with the new sums alone, so that XLA can update the old ones in place.
+        # The integral is not `momentum − g`, in which a large gradient would round the past away.
         control = like_gradient(
-            lambda g, p, i, d, m, phi: p * g + i * (m - g) + d * phi,
+            lambda g, p, i, d, a, m, phi: p * g + i * (a * m) + d * phi,
             *(_by_layer(gain, updates, state.count) for gain in (kp, ki, kd)),
-            momentum,
+            alpha,
+            past,
             derivative,
         )
-        # Always `g`. Seeming to need the derivative lets XLA overwrite the last gradient without copying it.
+        # Both conditions always hold. Seeming to need a later result lets XLA overwrite each array without copying it.
+        momentum = like_gradient(
+            lambda g, a, m, u: jnp.where(state.count >= 0, a * m + g, u), alpha, past, control
+        )
         previous = like_gradient(lambda g, phi: jnp.where(state.count >= 0, g, phi), derivative)
         if not accumulate:
             momentum = derivative = None

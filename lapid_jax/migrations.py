@@ -19,6 +19,9 @@ _LATE_KEYS_1: Stored = {
     "backend": "auto",
     "data.warp": 0.0,
     "model.fixed": (),
+    "rule.proximal": 0.0,
+    "adjoint.name": "unrolled",
+    "estimator.name": "exact",
     "train.ways": 0,
     "train.muon": 0.0,
     "train.log_spectra": False,
@@ -26,6 +29,7 @@ _LATE_KEYS_1: Stored = {
     "eval.models": 0,
 }
 _RULE_KEYS_1: dict[str, Values] = {
+    "lapid": {"rule.shared": False},
     "alfa": {"rule.weight_decay": 5e-6, "rule.detach": True},
     "modgrad": {"rule.context": 300, "rule.hidden": 64, "rule.context_limit": 0.0},
 }
@@ -45,7 +49,7 @@ def _config_1(stored: Values) -> Stored:
 
 
 def _record_1(stored: Stored, log: Sequence[Values]) -> Stored:
-    counts = [line["skipped"] for line in log if line["step"] <= stored["step"]]
+    counts = [line.get("skipped", 0) for line in log if line["step"] <= stored["step"]]
     unknown: Stored = {"pretrained_revision": "", "started_afresh": [], "versions": {}, "config": None}
     return stored | unknown | {"skipped_steps": sum(counts) if counts else None}
 

@@ -55,18 +55,26 @@ def extra_key(key: str, value: object) -> Declared:
 def schema(given: Values, extra: Schema) -> Schema:
     """The keys of the run that `given` chooses. A name that no table holds adds none."""
     keys, closed = _problem_keys(given.get("problem", _TOP["problem"].default))
-    requested, ignored = set(), set()
-    for key, entry in list(keys.items()):
-        table, name = entry.setting.choices, given.get(key, entry.default)
-        if isinstance(table, Table) and name in table:
-            requested |= set(table.arguments(name, keys | extra).values())
-            ignored |= set(traits_of(table[name]).ignores)
-            own = table.own_keys(name, extra)
-            if closed and (clashes := own.keys() & keys.keys()):
-                raise UserError(f"{name} declares {min(clashes)}, which the problem has; choose another name")
-            keys |= own
-        elif not closed and key in ("data.name", "model.name"):  # To such a problem they may be mere labels.
-            keys[key] = entry._replace(setting=dataclasses.replace(entry.setting, choices=()))
+    chosen = {
+        key: (table, name)
+        for key, entry in keys.items()
+        if isinstance(table := entry.setting.choices, Table)
+        and (name := given.get(key, entry.default)) in table
+    }
+    requested, ignored = (
+        set(),
+        {key for table, name in chosen.values() for key in traits_of(table[name]).ignores},
+    )
+    for table, name in [choice for key, choice in chosen.items() if key not in ignored]:
+        requested |= set(table.arguments(name, keys | extra).values())
+        own = table.own_keys(name, extra)
+        if closed and (clashes := own.keys() & keys.keys()):
+            raise UserError(f"{name} declares {min(clashes)}, which the problem has; choose another name")
+        keys |= own
+    for key in (
+        {"data.name", "model.name"} - chosen.keys() if not closed else ()
+    ):  # They may be mere labels there.
+        keys[key] = keys[key]._replace(setting=dataclasses.replace(keys[key].setting, choices=()))
     if not closed:
         return keys | extra
     unused = ignored | {key for key, entry in keys.items() if entry.setting.on_request} - requested

@@ -46,7 +46,7 @@ class Setting:
     on_request: bool = False
     """It exists only if the chosen rule or source has an argument of its name."""
     own: bool = False
-    """Its value suits one component: choosing another forgets it, and 0 asks for the default."""
+    """Its value, a whole number, suits one component: choosing another forgets it, and 0 asks for the default."""
 
     def __repr__(self) -> str:
         return repr(self.help)
@@ -55,6 +55,10 @@ class Setting:
 def setting(default: T, help: str, change: Change = Change.NEVER, **more: Any) -> T:
     """A field of a `Group`, with the arguments of `Setting`."""
     return dataclasses.field(default=default, metadata={"setting": Setting(help, change, **more)})
+
+
+class Usual(int):
+    """The default of an `own` setting. In a config whose component is then assigned another, it follows that one."""
 
 
 class Declared(NamedTuple):
@@ -68,8 +72,8 @@ class Declared(NamedTuple):
 
     def parse(self, key: str, value: object) -> Any:
         """`value`, which may be command-line text, checked and in the type of the default."""
-        if self.setting.own and value in (0, "0"):
-            return self.default
+        if self.setting.own and (value in (0, "0") or isinstance(value, Usual)):
+            return Usual(self.default)
         if not isinstance(self.default, tuple):
             return self._scalar(key, value, type(self.default))
         if isinstance(value, str):
@@ -169,6 +173,8 @@ class Traits(NamedTuple):
     """Keys that have no effect once it is chosen."""
     looks_ahead: bool = False
     """Of a rule: it evaluates the loss again, after a trial step."""
+    learns_rule: bool = True
+    """Of an adjoint or an estimator: it gives a rule's own weights a gradient."""
 
 
 def says(traits: Traits) -> Callable[[T], T]:

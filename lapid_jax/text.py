@@ -45,6 +45,14 @@ def decoded(raw: bytes, legacy: str) -> str:
     return UnicodeDammit(raw, user_encodings=["utf-8", legacy]).unicode_markup or ""
 
 
+def unscrambled(cell: str) -> str:
+    """Excel opens the UTF-8 that we write as Windows-1252, and saves `café` as `cafÃ©`. This undoes that."""
+    try:
+        return cell.encode("cp1252").decode("utf-8")
+    except UnicodeError:
+        return cell
+
+
 def markdown(text: str) -> str:
     """For a table cell."""
     return re.sub(r"([\\`*\[\]<>|&$~]|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9]))", r"\\\1", printable(text))

@@ -69,6 +69,11 @@ def test_own_splits_are_kept_and_a_class_or_picture_in_two_is_named(clean, tmp_p
         contents(own)
 
 
+def test_held_out_splits_that_share_their_classes_are_not_merged_with_training(clean, tmp_path):
+    with pytest.raises(UserError, match="y, z stand in several splits"):
+        contents(filed(clean, tmp_path / "own", {"train": NAMES[:6], "val": NAMES[6:], "test": NAMES[6:]}))
+
+
 def test_splits_of_images_merge_and_say_so_on_every_run(clean, tmp_path, caplog):
     own = filed(clean, tmp_path / "own", {"train": NAMES, "test": NAMES[1:]})
     for _ in range(2):
@@ -99,7 +104,7 @@ def test_a_windows_zip_and_a_looping_link_change_nothing(clean, tmp_path):
     assert contents(tmp_path / "windows.zip") == contents(clean) == before
 
 
-def test_a_list_trains_as_its_folders_do_and_the_cache_watches_its_files(clean, tmp_path):
+def test_a_list_trains_as_its_folders_do_and_the_cache_watches_its_files(clean, tmp_path, monkeypatch):
     with (tmp_path / "any name.csv").open("w", newline="") as file:
         csv.writer(file).writerows(
             [("path", "label"), *((path, path.parent.name) for path in clean.glob("*/*"))]
@@ -107,6 +112,12 @@ def test_a_list_trains_as_its_folders_do_and_the_cache_watches_its_files(clean, 
     assert contents(tmp_path / "any name.csv") == contents(clean)
     picture(99).save(clean / "x/5_0.png")
     assert contents(tmp_path / "any name.csv") == contents(clean)
+    rows = [(path.relative_to(clean), path.parent.name) for path in clean.glob("*/*")]
+    with (tmp_path / "relative.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("path", "label"), *rows])
+    for folder in (clean, write_classes(tmp_path / "other", NAMES, seed=1)):
+        monkeypatch.chdir(folder)
+        assert contents(tmp_path / "relative.csv") == contents(folder)
 
 
 @pytest.mark.parametrize("damage", [b"", b"{}", b"[]", b'{"version": '])

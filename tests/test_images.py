@@ -111,7 +111,7 @@ def test_values_in_no_usual_range_are_stretched(dtype, black, step):
 
 
 def test_a_stray_pixel_does_not_darken_a_set_and_a_query_far_outside_it_is_named():
-    pixels = np.asarray(PHOTO.convert("L"), np.uint16)
+    pixels = np.asarray(PHOTO.convert("L").resize((40, 40)), np.uint16)
     hot = pixels.copy()
     hot[0, 0] = 65535
     assert levels_of([pixels, hot]) == {False: (0, 255)}
@@ -146,6 +146,14 @@ def test_arrays():
     assert error(read_image(np.asarray(PHOTO, np.int64), SHAPE)) == 0
     assert read_image(np.zeros((1, 5000), np.uint8), ImageShape(16, 1)).shape == (16, 16, 1)
     assert error(read_image(np.asarray(PHOTO, float), SHAPE)) == 0
+    dark = np.asarray(PHOTO) // 12
+    for same in (dark / 255, dark.astype(int)):
+        assert error(read_image(same, SHAPE), read_image(dark, SHAPE)) == 0
+        assert error(read_image(same, SHAPE, levels_of([same])), read_image(dark, SHAPE)) == 0
+    nearly_opaque = np.dstack([np.zeros((16, 16)), np.linspace(60000, 65535, 256).reshape(16, 16)]).astype(
+        np.uint16
+    )
+    assert read_image(nearly_opaque, SHAPE).max() == 22
     with pytest.raises(UserError, match="not finite"):
         read_image(np.full((4, 4), np.nan), SHAPE)
     with pytest.raises(UserError, match="shape"):

@@ -4,6 +4,7 @@ import collections
 import csv
 import shutil
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -178,3 +179,31 @@ def test_a_list_decides_where_folders_say_nothing_and_is_refused_where_they_diff
     shutil.copy(tmp_path / "labels.csv", tmp_path / "labels old.csv")
     with pytest.raises(UserError, match="several lists"):
         classes(tmp_path)
+
+
+def test_an_archive_for_each_class_gives_its_name(tmp_path):
+    write(tmp_path, ["cat/images/a.png", "dog/dog/b.png", "bird/export/c.png"])
+    for name in ("cat", "dog"):
+        shutil.make_archive(tmp_path / "set" / name, "zip", tmp_path / name)
+    assert classes(tmp_path / "set") == {"cat": {0}, "dog": {1}}
+    shutil.make_archive(tmp_path / "set/bird", "zip", tmp_path / "bird")
+    assert classes(tmp_path / "set") == {"cat": {0}, "dog": {1}, "bird": {2}}
+
+
+def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
+    write(tmp_path, ["new/0.png", "backup/new/1.png"])
+    (tmp_path / "list.csv").write_text("path,label\nnew/0.png,cat\nnew/1.png,dog\n")
+    for source in (tmp_path, tmp_path / "list.csv"):
+        with pytest.raises(UserError, match=r"line 3: new/1\.png is missing"):
+            classes(source)
+
+
+def test_our_own_output_survives_excel_and_macos(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "é.png")
+    write(tmp_path, [decomposed, "b.png"])
+    untouched = f"path,label,probability\n{tmp_path / decomposed},café,0.9\n".encode()
+    (tmp_path / "list.csv").write_bytes(untouched)
+    assert classes(tmp_path / "list.csv") == {"café": {0}}
+    header, typed = "path,label,probability\nb.png,café,0.9\n".encode(), "b.png,café,0.5\n".encode("cp1252")
+    (tmp_path / "list.csv").write_bytes(header + typed)
+    assert classes(tmp_path / "list.csv") == {"café": {1}}

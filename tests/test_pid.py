@@ -94,12 +94,30 @@ def test_keeps_dtypes(dtype):
     np.testing.assert_allclose(updates["w"].astype(float), -0.2, rtol=0.01)
 
 
+@pytest.mark.parametrize(("dtype", "large"), [(jnp.bfloat16, 512), (jnp.float32, 1e9)])
+def test_the_integral_survives_a_large_gradient(dtype, large):
+    tx = lapid_jax.scale_by_pid(kp=0, ki=1, kd=0)
+    _, state = tx.update(dtype(1), tx.init(dtype(0)))
+    assert float(tx.update(dtype(large), state)[0]) == pytest.approx(0.9, rel=0.01)
+
+
+def test_integer_parameters_get_the_updates_of_floats():
+    def last_update(start):
+        tx = lapid_jax.pid(0.1)
+        state = tx.init(start)
+        for gradient in (0.5, 0.7, 0.3):
+            update, state = tx.update(jnp.array(gradient), state)
+        return update
+
+    assert last_update(jnp.array(100)) == last_update(jnp.array(100.0)) == pytest.approx(-0.1313)
+
+
 def test_import_is_light_and_changes_no_setting():
     script = """
 import sys, jax
 before = dict(jax.config.values)
 import optax, lapid_jax
-lapid_jax.pid, lapid_jax.adapt
+lapid_jax.pid, lapid_jax.adapt, lapid_jax.adjoints, lapid_jax.estimators, lapid_jax.load_rule
 assert not {"flax", "orbax", "matplotlib", "PIL", "tensorflow_datasets", "ml_collections"} & set(sys.modules)
 assert before.items() <= jax.config.values.items()
 """

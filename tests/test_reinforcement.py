@@ -74,7 +74,10 @@ def test_each_step_improves_the_surrogate_within_its_kl_limit(rule):
         Feed(problem.tasks["train"], KEY, 6, 1, "auto"),
     )
     weights, fixed = split(problem.init(KEY), set())
-    steps, state = compile_steps(outer, feed), runtime.replicate(initial_state(weights, outer, 4))
+    steps, state = (
+        compile_steps(outer, feed),
+        runtime.replicate(initial_state(weights, fixed, outer, 4, None)),
+    )
 
     @jax.jit
     def change(old, new, number):

@@ -22,6 +22,7 @@ BATTERY = {name: make() for name, make in RULES.items()} | {
     "alfa": rules.alfa(detach=False),
     "modgrad": rules.modgrad(0.02, context=16),
     "modgrad+pid": rules.modgrad(0.02, context=16, modulated=["hidden"], then_pid=True, context_limit=0.01),
+    "shared": rules.lapid(shared=True),
     "lapid++": rules.lapid(accumulate=False),
     "paper": rules.lapid(
         steps=2, generated="id", terms="pi", inputs=("weight_mean", "weight_variance", "gradient_mean")
@@ -78,6 +79,7 @@ def test_the_battery_catches_a_rule_that_remembers_earlier_tasks():
         (rules.lapid(learning_rate=0.1, terms="pd"), lapid_jax.pid(0.1, ki=0)),
         (rules.lapid(learning_rate=0.1, terms="pi"), optax.sgd(0.1, momentum=0.9)),
         (rules.lapid(learning_rate=0.1, accumulate=False), lapid_jax.pid(0.1, accumulate=False)),
+        (rules.lapid(learning_rate=0.1, shared=True), lapid_jax.pid(0.1)),
         (rules.layer_rates(learning_rate=0.1), optax.sgd(0.1)),
         (rules.meta_sgd(0.1), optax.sgd(0.1)),
         (rules.alfa(5, 0.1, 0.02), optax.chain(optax.add_decayed_weights(0.2), optax.sgd(0.1))),

@@ -1,5 +1,6 @@
 """What is declared is what can be set, and what is set is what runs."""
 
+import copy
 import inspect
 from typing import Annotated
 
@@ -48,10 +49,15 @@ def test_a_protocol_changes_the_protocol_alone():
 
 def test_a_backbone_has_its_own_width_unless_it_is_given_another():
     wrn = {"model.name": "wrn28_10"}
-    assigned = load_config("cifar_fs")
+    assigned = copy.deepcopy(load_config())
     assigned.model.name = "wrn28_10"
     for config in (load_config("cifar_fs", wrn), override(load_config(), wrn), override(assigned)):
         assert config.model.filters == 160 and BACKBONES.title(config) == "wrn28_10"
+    assigned.model.filters, assigned.rule.name = 48, "sgd"
+    assert (
+        BACKBONES.title(override(assigned)) == "wrn28_10 (filters=48)"
+        and "decay" not in override(assigned).rule
+    )
     assert load_config("cifar_fs", {"model.filters": "0"}).model.filters == 48
     assert BACKBONES.title(load_config("cifar_fs", wrn | {"model.filters": 64})) == "wrn28_10 (filters=64)"
 

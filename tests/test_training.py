@@ -17,6 +17,7 @@ from lapid_jax.config import NAMED, load_config, override
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError
 from lapid_jax.outer.descent import Descent
+from lapid_jax.outer.estimation import MetaGradient
 from lapid_jax.problems import PROBLEMS, Outcome, Problem, Tasks
 from lapid_jax.report import report
 from lapid_jax.report.summary import describe
@@ -101,10 +102,15 @@ def test_streaming_gives_the_same_run(finished_run, tmp_path, monkeypatch):
 
 def toy_machinery(loss, weights, meta_batch=1, task_slice=0, fixed=(), **settings):
     """An optimizer, a feed, a state and the fixed weights, around `loss(weights, uniform_number)`."""
-    outer = Descent(**settings).on(lambda w, task, _: (loss(w, task), Outcome(task)))
+    outer = Descent(**settings).on(MetaGradient(lambda w, task, _: (loss(w, task), Outcome(task))))
     feed = Feed(Tasks(jax.random.uniform), jax.random.key(0), meta_batch, task_slice, "auto")
     moving, still = split(weights, set(fixed))
-    return outer, feed, runtime.replicate(initial_state(moving, outer, 40)), still
+    return (
+        outer,
+        feed,
+        runtime.replicate(initial_state(moving, still, outer, 40, np.zeros(meta_batch))),
+        still,
+    )
 
 
 def toy_steps(loss, meta_batch, task_slice=0, **settings):

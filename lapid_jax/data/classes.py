@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -30,8 +30,8 @@ class Found(NamedTuple):
     notes: Sequence[str] = ()
     """Said whenever the source is used."""
     is_benchmark: bool = False
-    users_splits: bool = False
-    """Whether the user chose which classes are held out."""
+    filed: Mapping[str, str] = {}
+    """Each class's split as the user gave it, before any was drawn."""
     other_images: bool = False
     """Whether it is a mini-ImageNet of other images than the published one."""
     watched: Sequence[str] = ()
@@ -159,8 +159,10 @@ def _filed_splits(examples: Sequence[Example], notes: list[str]) -> dict[str, st
     shared = sorted(label for label, splits in filed.items() if len(splits) > 1)
     if not shared:
         return {label: min(splits) for label, splits in filed.items()}
-    held_out = [label for label, splits in filed.items() if splits != {"train"}]
-    if len(shared) < len(held_out):
+    only_held_out = [label for label, splits in filed.items() if "train" not in splits]
+    has_training = len(only_held_out) < len(filed)
+    # A rare class may have no image to spare for the test split.
+    if (has_training and only_held_out) or 2 * len(shared) <= len(filed):
         raise UserError(
             f"the class(es) {some(shared)} stand in several splits, which otherwise hold different classes; "
             "keep each class in one"
@@ -172,8 +174,8 @@ def _filed_splits(examples: Sequence[Example], notes: list[str]) -> dict[str, st
 def divided(examples: Sequence[Example], division: Division, notes: Sequence[str] = ()) -> Found:
     """The user's splits where they separate classes. The rest is drawn, a fifth to each if they suffice."""
     classes, notes = by_class(examples), list(notes)
-    split_of = _filed_splits(examples, notes)
-    users_splits = set(split_of.values()) != {"train"}
+    filed = _filed_splits(examples, notes)
+    split_of = dict(filed)
     # Ranking by a hash of the name keeps most classes in their split when others are added.
     pool = sorted(
         (name for name in classes if split_of[name] == "train"),
@@ -185,4 +187,4 @@ def divided(examples: Sequence[Example], division: Division, notes: Sequence[str
             split_of |= dict.fromkeys(pool[:share], split)
             pool = pool[share:]
     splits = {split: {name: classes[name] for name in classes if split_of[name] == split} for split in SPLITS}
-    return Found(splits, notes, users_splits=users_splits)
+    return Found(splits, notes, filed=filed)

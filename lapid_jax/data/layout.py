@@ -103,6 +103,7 @@ def _check_classes(tree: Tree, places: Sequence[Parts], depth: int) -> None:
     below = _below(places, depth)
     labels = set(map(text.tidy, below))
     nested = {name: set(filter(_could_be_class, inner - {""})) for name, inner in below.items()}
+    all_divided = all(len(names) > 1 for names in nested.values())
     uses = collections.Counter(inner for names in nested.values() for inner in names)
     for name, inner in below.items():
         if _holds_unlabelled(name):
@@ -113,7 +114,7 @@ def _check_classes(tree: Tree, places: Sequence[Parts], depth: int) -> None:
         if others := labels & set(map(text.tidy, inner)) - {text.tidy(name)}:
             raise _ambiguous(tree, f"{min(others)} stands both beside {name} and inside it", depth)
         # Beside a class's own images, folders are part of it, unless they look like a set of classes.
-        like_a_set = "" not in inner or any(uses[folder] > 1 for folder in nested[name])
+        like_a_set = "" not in inner or all_divided or any(uses[folder] > 1 for folder in nested[name])
         may_wrap = len(below) == 1 and len(inner) > 1
         if may_wrap or (like_a_set and len(nested[name]) > 1):
             raise _ambiguous(tree, f"{name} holds folders such as {some(sorted(inner - {''}), 2)}", depth)
@@ -265,11 +266,16 @@ def _open_archives(tree: Tree, spool: Spool) -> None:
     """Beside class folders, an archive is left out if it is what they were unpacked from, or has no images."""
     loose = {parts[:-1] for parts in tree.files if has_image_suffix(parts[-1])}
     known = {name for place in loose for name in place}
+
+    def is_known(parts: Parts) -> bool:
+        folders = [name for name in parts[:-1] if _could_be_class(name)] or parts[:-1]
+        return not has_image_suffix(parts[-1]) or folders[-1] in known
+
     for parts in tree.archives() if len(loose) > 1 else ():
         inside = Tree(tree.root, files={parts[-1:]: tree.files[parts]})
         if archive_stem(parts[-1]) not in known:
             inside.open_archives(spool)
-        if {place[-2] for place in inside.files if has_image_suffix(place[-1])} <= known:
+        if all(map(is_known, inside.files)):
             tree.notes.append(f"ignored {tree.files.pop(parts)}, which adds no class to the folders")
     tree.open_archives(spool)
 

@@ -3,6 +3,7 @@
 import collections
 import csv
 import io
+import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -60,7 +61,7 @@ def lines_of(file: File) -> list[str]:
 
 
 def _cells(row: Sequence[str]) -> list[str]:
-    return [unicodedata.normalize("NFC", cell.strip()) for cell in row]
+    return [text.unscrambled(cell).strip() for cell in row]
 
 
 def _header(lines: Sequence[str]) -> tuple[int, str, list[str]] | None:
@@ -93,7 +94,10 @@ def _rows(file: File, lines: Sequence[str], start: int, delimiter: str, names: l
         if not name or any(cells[len(header) :]):
             raise UserError(f"{file}, line {line}: expected a file name and a label")
         yield Row(
-            line, name.replace("\\", "/"), text.tidy(text.from_spreadsheet(label)), named.get("split", "")
+            line,
+            name.replace("\\", "/"),
+            text.tidy(text.from_spreadsheet(unicodedata.normalize("NFC", label))),
+            named.get("split", ""),
         )
 
 
@@ -114,60 +118,61 @@ def needs_header(file: File) -> UserError:
     """The error for a file that should be a list."""
     return UserError(
         f"{file} needs to be a CSV with a header row that has the columns filename and label; "
-        "if it gives no labels, move it away"
+        "if it gives no labels, move it away or give --class-depth"
     )
 
 
 def _parts(name: str) -> Parts:
-    return PurePosixPath(name).parts
+    return PurePosixPath(unicodedata.normalize("NFC", name)).parts
+
+
+def _missing(listed: Listed, row: Row, fault: str = "is missing") -> UserError:
+    return UserError(f"{listed.file}, line {row.line}: {row.name} {fault}")
 
 
 def by_ending(files: Mapping[Parts, File], listed: Listed, folder: Parts = ()) -> list[File]:
-    """Each row's file: where its name leads from the list's `folder`, or else the one whose place ends so."""
-    places: dict[Parts | str, list[Parts]] = collections.defaultdict(list)
+    """Each row's file. Names lead from the list's `folder`; if none does, each is the end of one file's place."""
+    names = [_parts(row.name) for row in listed.rows]
+    is_direct = any((*folder, *name) in files for name in names)
+    lengths = set() if is_direct else {len(name) + extra for name in names for extra in (0, 1)}
+    endings = collections.defaultdict(list)
     for parts in files:
-        places[parts[-2:]].append(parts)
-        places[parts[-1]].append(parts)
+        for length in (length for length in lengths if length <= len(parts)):
+            endings[parts[-length:]].append(parts)
     found = []
-    for row in listed.rows:
-        wanted = _parts(row.name)
-        if (*folder, *wanted) in files:
-            found.append(files[*folder, *wanted])
-            continue
-        in_class = (row.label, *wanted)
-        matches = [parts for parts in places.get(in_class[-2:], ()) if parts[-len(in_class) :] == in_class]
-        candidates = places.get(wanted[-2:] if len(wanted) > 1 else row.name.rpartition("/")[2], ())
-        matches = matches or [parts for parts in candidates if parts[-len(wanted) :] == wanted]
+    for row, name in zip(listed.rows, names, strict=True):
+        direct = [(*folder, *name)] if (*folder, *name) in files else []
+        matches = direct or endings.get((row.label, *name)) or endings.get(name, [])
         if len(matches) != 1:
-            fault = "could be any of several files" if matches else "is missing"
-            raise UserError(f"{listed.file}, line {row.line}: {row.name} {fault}")
+            raise _missing(listed, row, "could be any of several files" if matches else "is missing")
         found.append(files[matches[0]])
     return found
 
 
 def on_disk(listed: Listed) -> list[File]:
-    """Each row's file, for a list that is not in an archive.
-
-    Relative paths start at its folder or at the working one, whichever has them all, or else end some path below it.
-    """
+    """Each row's file, for a list that is not in an archive. Paths start at its folder or at the working one."""
     home = Path(str(listed.file)).parent
     attempts = [[base / row.name for row in listed.rows] for base in (home, Path())]
-    complete = [paths for paths in attempts if all(path.is_file() for path in paths)]
+    complete = [paths for paths in attempts if all(map(os.path.isfile, paths))]
     if len(complete) == 2 and listed.is_prediction and not all(map(Path.samefile, *complete)):
         raise UserError(
             f"the paths in {listed.file} lead to other files from its folder than from here; make them absolute"
         )
     if complete:
         return [*complete[0]]
-    nearest = max(attempts, key=lambda paths: sum(path.is_file() for path in paths))
-    lost = [row for row, path in zip(listed.rows, nearest, strict=True) if not path.is_file()]
-    searched = dict(zip(lost, by_ending(Tree.scan(home).files, listed._replace(rows=lost)), strict=True))
-    return [searched.get(row, path) for row, path in zip(listed.rows, nearest, strict=True)]
+    if not listed.is_prediction and not any(map(_leads_out, listed.rows)):
+        return by_ending(Tree.scan(home).files, listed)
+    nearest = max(attempts, key=lambda paths: sum(map(os.path.isfile, paths)))
+    raise _missing(listed, listed.rows[list(map(os.path.isfile, nearest)).index(False)])
+
+
+def _leads_out(row: Row) -> bool:
+    return row.name.startswith(("/", "../"))
 
 
 def files_of(listed: Listed, tree: Tree, folder: Parts) -> list[File]:
     """Each row's file, for a list in that folder of a tree."""
-    leads_out = listed.is_prediction or any(row.name.startswith(("/", "../")) for row in listed.rows)
+    leads_out = listed.is_prediction or any(map(_leads_out, listed.rows))
     return (
         on_disk(listed)
         if leads_out and isinstance(listed.file, Path)

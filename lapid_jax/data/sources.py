@@ -84,7 +84,7 @@ class Folder(Source):
     path: str
     class_depth: Annotated[
         int,
-        Setting("How deep the class folders lie; 0 tells by their names", Change.EVALUATION, low=0, high=32),
+        Setting("How deep the class folders lie; 0 tells by their names", Change.FREELY, low=0, high=32),
     ] = 0
     splits_are_ours = True
 
@@ -108,7 +108,7 @@ class Folder(Source):
             found = classes.divided(examples, division, tree.notes)
             # A list may name files elsewhere, which the cache must watch too.
             listed = [example.picture for example in examples if example.listed]
-            return found._replace(watched=[str(file.absolute()) for file in listed if isinstance(file, Path)])
+            return found._replace(watched=[str(file) for file in listed if isinstance(file, Path)])
 
         source = ("folder", str(tree.root), tuple(division), self.class_depth)
         return cached_store(source, tree.fingerprint(), shape, find)

@@ -170,7 +170,7 @@ def _decode(
                 faults += class_faults.values()
                 # Ordered by content, so that episodes do not depend on the form the data came in.
                 keys = [
-                    twins.add(image, picture, name, split)
+                    twins.add(image, picture, name, found.filed.get(name, ""))
                     for image, picture in zip(pixels, pictures, strict=True)
                 ]
                 by_key = dict(zip(keys, pixels, strict=True))
@@ -192,7 +192,7 @@ def _decode(
     )
     if found.is_benchmark or not twins.clashes:
         return counts, digests, notes
-    if found.users_splits and twins.across_splits:
+    if twins.across_splits:
         raise UserError(f"the same picture stands in two splits: {some(twins.across_splits)}; keep it in one")
     if not barred:
         return _decode(found, shape, path, twins.clashes)

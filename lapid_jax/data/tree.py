@@ -101,7 +101,7 @@ class Tree:
         return [parts for parts in self.files if archive_stem(parts[-1])]
 
     def open_archives(self, spool: Spool) -> None:
-        """Replaces each archive by the one folder that it holds, or else by a folder of its name."""
+        """Replaces each archive by a folder of its name, less one wrapping folder."""
         for _ in range(MAX_ARCHIVE_NESTING):
             for parts in self.archives():
                 folder = (*parts[:-1], archive_stem(parts[-1]) or "")
@@ -115,14 +115,17 @@ class Tree:
             inner.files.pop(_composed(parts), None)  # The last of a name counts, as in unpacking.
             inner._add(_composed(parts), member)
         tops = {parts[0] for parts in (*inner.files, *inner.folders) if parts}
-        if len(tops) == 1 and all(len(parts) > 1 for parts in inner.files):
-            # The archive only wraps that folder, as `photos.zip` does `cat/`.
-            taken = (*folder[:-1], *tops) in self.folders
-            folder = folder if taken else folder[:-1]
+        # Files that lie directly in the one folder may owe their class to its name or to the archive's, so both stay.
+        has_folders = any(len(parts) > 2 for parts in inner.files)
+        wrapped = (
+            len(tops) == 1
+            and all(len(parts) > 1 for parts in inner.files)
+            and (has_folders or tops == {folder[-1]})
+        )
         for parts, file in [((), None), *dict.fromkeys(inner.folders).items(), *inner.files.items()]:
-            if whole := (*folder, *parts):
-                self._add(whole, file)
-                self.folders.update(whole[:length] for length in range(1, len(whole)))
+            whole = (*folder, *(parts[1:] if wrapped else parts))
+            self._add(whole, file)
+            self.folders.update(whole[:length] for length in range(1, len(whole)))
 
 
 def stamp(path: Path) -> tuple[int, ...]:

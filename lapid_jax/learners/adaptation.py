@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from lapid_jax import adjoints
+from lapid_jax.adjoints import Adjoint
 from lapid_jax.errors import UserError, some
 from lapid_jax.inner_loop import InnerStep, adapt
 from lapid_jax.rules import RULES, Rule
 from lapid_jax.rules.base import stepwise
-from lapid_jax.settings import Change, Group, Setting, setting
+from lapid_jax.settings import Change, Group, Setting, Table, setting
 from lapid_jax.weights import Params, PyTree
 
+InnerLoss = Callable[[Params, PyTree], tuple[jax.Array, PyTree]]
 MultiStepLoss = Annotated[
     float,
     Setting(
@@ -43,9 +46,25 @@ class InnerLoop(Group, section="rule"):
     noise: float = setting(
         0.0, "The deviation of Gaussian noise on inner gradients", Change.EVALUATION, low=0
     )
+    proximal: float = setting(
+        0.0, "λ of the inner loss's pull λ/2·‖θ − θ₀‖² to the start", Change.EVALUATION, low=0
+    )
     adapt: tuple[str, ...] = setting(
         ("*",), "Patterns for the weights that the inner loop changes", Change.UNLEARNED, key="model.adapt"
     )
+
+
+ADJOINTS: Table[Adjoint] = Table(
+    "adjoint",
+    {way.__name__: way for way in (adjoints.unrolled, adjoints.mixed, adjoints.truncated, adjoints.implicit)},
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Differentiation(Group, section="adjoint"):
+    """Its own settings join this one."""
+
+    name: str = setting("unrolled", "How the inner loop is differentiated", choices=ADJOINTS)
 
 
 def _with_noise(
@@ -70,6 +89,8 @@ class Adaptation:
     patterns: tuple[str, ...]
     first_order: bool
     remat: bool
+    adjoint: Adjoint
+    proximal: float
     noise: float
     """The standard deviation of Gaussian noise on every entry of the inner gradients."""
 
@@ -82,7 +103,12 @@ class Adaptation:
                 f"the rule {loop.name} must return a Rule; lapid_jax.rules.fixed makes one of an optax optimizer"
             )
         remat = loop.remat == "always" or (loop.remat == "auto" and large)
-        return cls(rule, loop.steps, loop.adapt, loop.first_order, remat, loop.noise)
+        adjoint = ADJOINTS.build(config) if "adjoint" in config else adjoints.unrolled()
+        if not adjoint.follows_steps and not loop.proximal:
+            raise UserError(
+                "adjoint.name=implicit needs a rule.proximal, or the initial weights would get no gradient"
+            )
+        return cls(rule, loop.steps, loop.adapt, loop.first_order, remat, adjoint, loop.proximal, loop.noise)
 
     def adapts(self, name: str) -> bool:
         """Whether the inner loop changes that parameter."""
@@ -98,7 +124,7 @@ class Adaptation:
         self,
         learned: PyTree,
         params: Params,
-        loss_fn: Callable[[Params, PyTree], tuple[jax.Array, PyTree]],
+        loss_fn: InnerLoss,
         probe: Callable[[Params, InnerStep], PyTree],
         noise: jax.Array | None = None,
         inputs: PyTree = None,
@@ -108,22 +134,65 @@ class Adaptation:
         `loss_fn(params, row)` gets the step's row of `inputs`, and gives `(loss, aux)`. `noise` is key
         data for `rule.noise`: without it, every task meets the same noise.
         """
-        tx = self.rule.optimizer(learned)
-        if self.noise and self.steps:
-            key = jax.random.key(0) if noise is None else jax.random.wrap_key_data(noise)
-            tx = _with_noise(tx, self.noise, jax.random.split(jax.random.fold_in(key, 2**31), self.steps))
         adapted, probed = adapt(
-            lambda part, row=None: loss_fn(params | part, row),
+            self._loss(params, loss_fn),
             self.adapted_part(params),
-            tx,
+            self._optimizer(learned, noise),
             self.steps,
             inputs=inputs,
             has_aux=True,
             probe=lambda step: probe(params | step.params, step),
             first_order=self.first_order,
             remat=self.remat,
+            adjoint=self.adjoint,
         )
         return params | adapted, probed
+
+    def start(
+        self, learned: PyTree, params: Params, noise: jax.Array | None = None
+    ) -> tuple[Params, optax.OptState]:
+        """The inner state of an `Unroll`: the adapted parameters, and the rule's state."""
+        part = self.adapted_part(params)
+        return part, self._optimizer(learned, noise).init(part)
+
+    def advance(
+        self,
+        learned: PyTree,
+        params: Params,
+        loss_fn: InnerLoss,
+        inner: tuple[Params, optax.OptState],
+        steps: int,
+        noise: jax.Array | None = None,
+    ) -> tuple[Params, optax.OptState]:
+        """That state after more steps. `params` are all the parameters, as they were at the start."""
+        return adapt(
+            self._loss(params, loss_fn),
+            inner[0],
+            self._optimizer(learned, noise),
+            steps,
+            has_aux=True,
+            first_order=self.first_order,
+            remat=self.remat,
+            adjoint=self.adjoint,
+            state=inner[1],
+            return_state=True,
+        )
+
+    def _optimizer(self, learned: PyTree, noise: jax.Array | None) -> optax.GradientTransformation:
+        tx = self.rule.optimizer(learned)
+        if not (self.noise and self.steps):
+            return tx
+        key = jax.random.key(0) if noise is None else jax.random.wrap_key_data(noise)
+        return _with_noise(tx, self.noise, jax.random.split(jax.random.fold_in(key, 2**31), self.steps))
+
+    def _loss(self, params: Params, loss_fn: InnerLoss) -> Callable[..., tuple[jax.Array, PyTree]]:
+        def of_part(part: Params, row: PyTree = None) -> tuple[jax.Array, PyTree]:
+            loss, aux = loss_fn(params | part, row)
+            if self.proximal:
+                loss += self.proximal / 2 * sum(jnp.sum((part[name] - params[name]) ** 2) for name in part)
+            return loss, aux
+
+        return of_part
 
 
 def blend_step_losses(losses: jax.Array, progress: jax.Array, fade: float) -> jax.Array:

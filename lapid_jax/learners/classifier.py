@@ -17,8 +17,9 @@ from lapid_jax import backend
 from lapid_jax.data.episodes import Episode, Episodes
 from lapid_jax.data.images import ImageShape, Pixels
 from lapid_jax.errors import UserError, some
+from lapid_jax.estimators import Unroll
 from lapid_jax.inner_loop import InnerStep
-from lapid_jax.learners.adaptation import Adaptation, InnerLoop
+from lapid_jax.learners.adaptation import Adaptation, InnerLoop, InnerLoss
 from lapid_jax.models import BACKBONES, Backbone
 from lapid_jax.models.heads import HEADS, Head, balanced_loss
 from lapid_jax.settings import Change, Group, setting
@@ -187,25 +188,54 @@ class Classifier:
         probe: Callable[[Fitted, InnerStep], PyTree],
         noise: jax.Array | None,
     ) -> tuple[Fitted, PyTree]:
+        start, loss = self._support_loss(weights, trunk, labels, ways)
+        params, probed = self.adaptation.run(
+            weights["rule"], start, loss, lambda current, step: probe(Fitted(current, step.aux), step), noise
+        )
+        return Fitted(params, loss(params, None)[1]), probed
+
+    def _support_loss(
+        self, weights: Weights, trunk: tuple[PyTree, PyTree], labels: jax.Array, ways: int
+    ) -> tuple[Params, InnerLoss]:
+        """The parameters before the first inner step, and the inner loss, whose aux is the statistics."""
         one_hot, moving = jax.nn.one_hot(labels, ways), self._moving_stages(weights)
 
         def encode(backbone: PyTree) -> tuple[jax.Array, PyTree]:
             features, stats = self.encode(backbone, trunk[0], self._stored(weights), moving)
             return features, trunk[1] | stats
 
-        def loss(params: Params, _: PyTree) -> tuple[jax.Array, PyTree]:
+        def loss(params: Params, _: None) -> tuple[jax.Array, PyTree]:
             features, stats = encode(_nested(params)["backbone"])
             return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
         head = self.head.start(weights["head"], encode(weights["backbone"])[0], one_hot)
-        params, probed = self.adaptation.run(
-            weights["rule"],
-            _flat(weights["backbone"], head),
-            loss,
-            lambda current, step: probe(Fitted(current, step.aux), step),
-            noise,
-        )
-        return Fitted(params, encode(_nested(params)["backbone"])[1]), probed
+        return _flat(weights["backbone"], head), loss
+
+    def unroll(
+        self, ways: int, varied: Callable[[Episode], Episode], judge: Callable[[jax.Array, Episode], PyTree]
+    ) -> Unroll:
+        """The inner loop in parts, on `varied` episodes. `judge` gives the outer loss and its aux from the logits."""
+
+        def prepared(weights: Weights, task: Episode) -> tuple[PyTree, Params, InnerLoss]:
+            trunk = self._trunk(weights, varied(task).support, self._stored(weights))
+            return trunk[1], *self._support_loss(weights, trunk, task.support_labels, ways)
+
+        def start(weights: Weights, task: Episode) -> PyTree:
+            return self.adaptation.start(weights["rule"], prepared(weights, task)[1], task.noise)
+
+        def advance(
+            weights: Weights, inner: PyTree, task: Episode, first: jax.Array | int, steps: int
+        ) -> PyTree:
+            _, params, loss = prepared(weights, task)
+            return self.adaptation.advance(weights["rule"], params, loss, inner, steps, task.noise)
+
+        def outer_loss(weights: Weights, inner: PyTree, task: Episode) -> PyTree:
+            trunk_stats, first, loss = prepared(weights, task)
+            params = first | inner[0]
+            encode = self._query_encoder(weights, varied(task).query, trunk_stats, ways)
+            return judge(self.logits(weights, params, encode(Fitted(params, loss(params, None)[1]))), task)
+
+        return Unroll(self.adaptation.steps, start, advance, outer_loss, has_aux=True)
 
     def features(self, fitted: Fitted, prepared: PyTree, stages: range | None = None) -> jax.Array:
         """Features of queries. Only `batch` normalisation lets them depend on each other."""

@@ -29,6 +29,8 @@ class Batch(NamedTuple):
     tasks: PyTree
     shares: jax.Array
     """Each task's weight in the mean over all devices. Padding has none."""
+    numbers: jax.Array
+    """Each task's place in the step. Padding repeats the last."""
 
     def map(self, function: Callable[[PyTree], PyTree]) -> PyTree:
         """`function` of each task."""
@@ -36,27 +38,48 @@ class Batch(NamedTuple):
 
     def mean(self, function: Callable[[PyTree], PyTree]) -> PyTree:
         """The mean of `function` over the tasks of all devices, holding one slice in memory at a time."""
-        return self._summed(functools.partial(self._share, function))
+        return self._summed(lambda part: (part.weighed(self._across(function)(part.tasks)), None))[0]
 
-    def mean_gradient(self, loss: Callable[[PyTree, PyTree], PyTree], params: PyTree) -> PyTree:
-        """The mean of `value_and_grad(loss, has_aux=True)(params, task)`, with no gradient stored for each task."""
-        gradient = jax.value_and_grad(
-            lambda p, part: self._share(functools.partial(loss, p), part), has_aux=True
+    def mean_gradient(
+        self, loss: Callable[[PyTree, PyTree], PyTree], params: PyTree
+    ) -> tuple[PyTree, PyTree, PyTree]:
+        """`loss(params, task)` gives a number, something to average and something to keep for each task.
+
+        This gives the number's mean gradient, that mean, and what was kept. No gradient is stored for each task.
+        """
+
+        def share(params: PyTree, part: "Batch") -> tuple[jax.Array, PyTree]:
+            value, averaged, kept = self._across(functools.partial(loss, params))(part.tasks)
+            return part.weighed(value), (part.weighed(averaged), kept)
+
+        def of_slice(part: "Batch") -> tuple[PyTree, PyTree]:
+            gradient, (averaged, kept) = jax.grad(share, has_aux=True)(params, part)
+            return (gradient, averaged), kept
+
+        (gradient, averaged), kept = self._summed(of_slice)
+        return gradient, averaged, kept
+
+    def gathered(self, values: jax.Array) -> jax.Array:
+        """From a value for each of this device's tasks to a row for each of all devices', padding last."""
+        return jax.lax.all_gather(values.reshape(self.shares.size, *values.shape[2:]), AXIS, tiled=True)
+
+    def weighed(self, values: PyTree) -> PyTree:
+        """Of one slice: its share of the mean."""
+        return jax.tree.map(
+            functools.partial(jnp.tensordot, self.shares, axes=1, precision="highest"), values
         )
-        return self._summed(functools.partial(gradient, params))
 
-    def _share(self, function: Callable[[PyTree], PyTree], part: "Batch") -> PyTree:
-        """One slice's share of the mean."""
-        weigh = functools.partial(jnp.tensordot, part.shares, axes=1, precision="highest")
-        return jax.tree.map(weigh, self._across(function)(part.tasks))
-
-    def _summed(self, of_slice: Callable[["Batch"], PyTree]) -> PyTree:
+    def _summed(self, of_slice: Callable[["Batch"], tuple[PyTree, PyTree]]) -> tuple[PyTree, PyTree]:
+        """The sum of its first results over the slices of all devices, and its second ones."""
         of_slice = jax.jit(of_slice)  # Traced once, for its shapes and for the loop.
-        zeros = optax.tree.zeros_like(jax.eval_shape(of_slice, jax.tree.map(lambda x: x[0], self)))
-        total, _ = jax.lax.scan(
-            lambda total, part: (optax.tree.add(total, of_slice(part)), None), zeros, self
-        )
-        return jax.lax.psum(total, AXIS)
+        zeros = optax.tree.zeros_like(jax.eval_shape(of_slice, jax.tree.map(lambda x: x[0], self))[0])
+
+        def add(total: PyTree, part: "Batch") -> tuple[PyTree, PyTree]:
+            share, kept = of_slice(part)
+            return optax.tree.add(total, share), kept
+
+        total, kept = jax.lax.scan(add, zeros, self)
+        return jax.lax.psum(total, AXIS), kept
 
     def _across(self, function: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
         if self.shares.shape[1] > 1:
@@ -71,8 +94,22 @@ class Situation(NamedTuple):
     whole: Callable[[Weights], Weights]
     """From the meta-learned arrays to all the weights."""
     hyperparameters: Hyperparameters
-    progress: jax.Array
-    """The share of training that is done."""
+    step: jax.Array
+
+    @property
+    def progress(self) -> jax.Array:
+        """The share of training that is done."""
+        return self.step / self.hyperparameters["steps"]
+
+
+class Update(NamedTuple):
+    """What an outer step gives."""
+
+    learned: Weights
+    optimizer: PyTree
+    loss: jax.Array
+    outcome: Outcome
+    estimator: PyTree = None
 
 
 class Outer(NamedTuple):
@@ -81,5 +118,9 @@ class Outer(NamedTuple):
     hyperparameters: dict[str, float]
     """Numbers that the step reads from its state, so that one program serves any values of them."""
     init: Callable[[Weights], PyTree]
-    update: Callable[[Weights, PyTree, Situation], tuple[Weights, PyTree, jax.Array, Outcome]]
-    """From the meta-learned arrays and its state to the new ones, the loss and the mean outcome."""
+    update: Callable[[Weights, PyTree, PyTree, Situation], Update]
+    """`update(learned, optimizer_state, estimator_state, situation)`."""
+    init_estimator: Callable[[Weights, Callable[[Weights], Weights], PyTree], PyTree] = lambda *arguments: (
+        None
+    )
+    """`init_estimator(learned, whole, tasks_of_a_step)`."""

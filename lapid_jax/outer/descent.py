@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from lapid_jax.errors import UserError
-from lapid_jax.outer.base import Outcome, Outer, Situation
+from lapid_jax.outer.base import Outer, Situation, Update
+from lapid_jax.outer.estimation import MetaGradient
 from lapid_jax.settings import Group, Values, setting
 from lapid_jax.weights import PyTree, Weights
-
-TaskLoss = Callable[[Weights, PyTree, jax.Array], tuple[jax.Array, Outcome]]
-"""`loss(weights, task, share_of_training_done)`."""
 
 
 def _of_model(weights: Weights, test: Callable[[jax.Array], bool]) -> PyTree:
@@ -61,18 +59,16 @@ class Descent(Group, section="train"):
             optax.add_decayed_weights(numbers["weight_decay"], lambda w: _of_model(w, lambda x: x.ndim > 1)),
         )
 
-    def on(self, task_loss: TaskLoss) -> Outer:
-        """The optimizer of that loss."""
+    def on(self, meta_gradient: MetaGradient) -> Outer:
+        """The optimizer that follows those estimates."""
 
-        def update(
-            learned: Weights, state: PyTree, now: Situation
-        ) -> tuple[Weights, PyTree, jax.Array, Outcome]:
-            (loss, outcome), grads = now.batch.mean_gradient(
-                lambda part, task: task_loss(now.whole(part), task, now.progress), learned
-            )
+        def update(learned: Weights, state: PyTree, places: PyTree, now: Situation) -> Update:
+            (grads, loss, outcome), places = meta_gradient.estimate(learned, places, now)
             updates, state = self._direction(now.hyperparameters).update(grads, state, learned)
             first, last = now.hyperparameters["learning_rate"], now.hyperparameters["final_learning_rate"]
             rate = last + (first - last) * (0.5 * (1 + jnp.cos(jnp.pi * now.progress)))
-            return optax.apply_updates(learned, optax.tree.scale(-rate, updates)), state, loss, outcome
+            return Update(
+                optax.apply_updates(learned, optax.tree.scale(-rate, updates)), state, loss, outcome, places
+            )
 
-        return Outer(vars(self), self._direction(vars(self)).init, update)
+        return Outer(vars(self), self._direction(vars(self)).init, update, meta_gradient.init)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from lapid_jax.outer.base import Outcome, Outer, Situation
+from lapid_jax.outer.base import Outcome, Outer, Situation, Update
 from lapid_jax.settings import Group, setting
 from lapid_jax.weights import PyTree, Weights
 
@@ -43,9 +43,7 @@ class TrustRegion(Group, section="train"):
         return Outer(vars(self), lambda learned: (), functools.partial(_update, search))
 
 
-def _update(
-    search: PolicySearch, learned: Weights, state: PyTree, now: Situation
-) -> tuple[Weights, PyTree, jax.Array, Outcome]:
+def _update(search: PolicySearch, learned: Weights, state: PyTree, places: None, now: Situation) -> Update:
     """A natural-gradient step, shortened until it improves the surrogate within `max_kl`, or else none."""
     start, unravel = ravel_pytree(learned)
     max_kl = now.hyperparameters["max_kl"]
@@ -98,4 +96,4 @@ def _update(
     )
     # Multiplied, not selected, so that a non-finite step reaches the trainer's guard and is counted.
     moved = start + accepted * _SHRINK ** (tries - 1) * full_step
-    return unravel(moved), state, -metric, Outcome(metric)
+    return Update(unravel(moved), state, -metric, Outcome(metric))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from lapid_jax.outer.descent import TaskLoss
+from lapid_jax.estimators import Unroll
+from lapid_jax.outer.estimation import TaskLoss
 from lapid_jax.outer.trust_region import PolicySearch
 from lapid_jax.weights import Arrays, PyTree, Weights
 
@@ -58,6 +59,8 @@ class Problem(NamedTuple):
     """How many of the best checkpoints vote, unless `eval.models` says."""
     fixed: tuple[str, ...] = ()
     """Patterns for the weights that training never changes."""
+    unroll: Unroll | None = None
+    """`loss` in parts, with an `Outcome` as its aux, for the estimators that need it."""
     recomputes: bool = False
     """Whether it has chosen to recompute the inner steps already."""
     backbone: str = ""

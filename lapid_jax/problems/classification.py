@@ -18,7 +18,7 @@ from lapid_jax.data.images import Pixels
 from lapid_jax.data.sources import Data, Division, source_of
 from lapid_jax.data.store import Split, pooled
 from lapid_jax.errors import UserError
-from lapid_jax.learners.adaptation import InnerLoop, MultiStepLoss, blend_step_losses
+from lapid_jax.learners.adaptation import Differentiation, InnerLoop, MultiStepLoss, blend_step_losses
 from lapid_jax.learners.classifier import Classifier, Network
 from lapid_jax.learners.inspection import features_and_gains, spectrum_watch
 from lapid_jax.learners.views import Views
@@ -26,6 +26,7 @@ from lapid_jax.models import BACKBONES
 from lapid_jax.models.heads import init_linear
 from lapid_jax.outer.base import Outcome
 from lapid_jax.outer.descent import Descent
+from lapid_jax.outer.estimation import Estimation
 from lapid_jax.problems.base import Problem, Seen, Tasks
 from lapid_jax.run_settings import Scoring
 from lapid_jax.settings import Change, Group, Traits, says, setting
@@ -132,11 +133,15 @@ def _episodic(
         )
         return views.merge(classifier.query_logits(weights, viewed, ways, every_step))
 
+    def judge(logits: jax.Array, task: Episode) -> tuple[jax.Array, Outcome]:
+        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways))
+        return losses.mean(), Outcome(_accuracy(logits, task.query_labels))
+
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
         every_step = fade > 0 and jnp.less(progress, fade)
         logits = classifier.query_logits(weights, augmentation.of(task), train_ways, every_step)
-        losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways)).mean(1)
-        return blend_step_losses(losses, progress, fade), Outcome(_accuracy(logits[-1], task.query_labels))
+        losses, outcomes = jax.vmap(judge, (0, None))(logits, task)
+        return blend_step_losses(losses, progress, fade), Outcome(outcomes.metric[-1])
 
     watched = settings.log_spectra and classifier.adaptation.steps
     scored, whole = usable[scored_split], data[scored_split]
@@ -170,6 +175,7 @@ def _episodic(
         classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
         digest=data["train"].digest + data["val"].digest,
         ensemble=5 if released else 1,
+        unroll=classifier.unroll(train_ways, augmentation.of, judge),
         recomputes=classifier.adaptation.remat,
         fixed=("stats/*",),
         backbone=BACKBONES.title(config),
@@ -177,7 +183,7 @@ def _episodic(
     return problem, classifier, data["train"]
 
 
-@says(Traits(uses=_USES))
+@says(Traits(uses=(*_USES, Differentiation, Estimation)))
 def classification(config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = SPLITS) -> Problem:
     """Meta-learning on episodes. Classes `seen` are kept out of later splits, and `splits` will be used."""
     if "train" in splits and Network.read(config).norm == "frozen" and not config.model.init_from:
@@ -217,4 +223,4 @@ def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[
 
     draw = functools.partial(episodes.draw_batch, split=train, size=_Batches.read(config).batch_size)
     tasks = {**episodic.tasks, "train": Tasks(draw, train.images, episodes.load)}
-    return episodic._replace(init=init, loss=loss, tasks=tasks, fixed=())
+    return episodic._replace(init=init, loss=loss, tasks=tasks, fixed=(), unroll=None)

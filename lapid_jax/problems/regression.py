@@ -10,13 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from lapid_jax.learners.adaptation import Adaptation, InnerLoop, MultiStepLoss, blend_step_losses
+from lapid_jax.estimators import Unroll
+from lapid_jax.learners.adaptation import (
+    Adaptation,
+    Differentiation,
+    InnerLoop,
+    InnerLoss,
+    MultiStepLoss,
+    blend_step_losses,
+)
 from lapid_jax.models.perceptron import Perceptron, init_perceptron, perceptron
 from lapid_jax.outer.base import Outcome
 from lapid_jax.outer.descent import Descent
+from lapid_jax.outer.estimation import Estimation
 from lapid_jax.problems.base import Problem, Seen, Tasks
 from lapid_jax.settings import Change, Group, Traits, says, setting
-from lapid_jax.weights import Arrays, Params, Weights
+from lapid_jax.weights import Arrays, Params, PyTree, Weights
 
 Sampler = Callable[[jax.Array, int], tuple[jax.Array, jax.Array]]
 """From a key and a count to that many inputs and targets of one task, as `(count, width)` arrays."""
@@ -61,7 +70,12 @@ class _Tasks(Group, section="episode"):
     multi_step_loss: MultiStepLoss = 0.0
 
 
-@says(Traits(uses=(_Tasks, Perceptron, InnerLoop, Descent), ignores=("train.muon", "data.placement")))
+@says(
+    Traits(
+        uses=(_Tasks, Perceptron, InnerLoop, Descent, Differentiation, Estimation),
+        ignores=("train.muon", "data.placement"),
+    )
+)
 def regression(
     config: ConfigDict,
     seen: Seen | None = None,
@@ -86,17 +100,20 @@ def regression(
         params = init_perceptron(model_key, [like[0].shape[1], *hidden, like[1].shape[1]])
         return {"backbone": params, "rule": adaptation.rule.init(rule_key, adaptation.adapted_part(params))}
 
-    def outputs(weights: Weights, task: Points, every_step: bool) -> jax.Array:
-        def support_loss(params: Params, _: None) -> tuple[jax.Array, None]:
-            return loss_fn(perceptron(params, task.inputs[:shots]), task.targets[:shots]), None
+    def support_loss(task: Points) -> InnerLoss:
+        return lambda params, _: (
+            loss_fn(perceptron(params, task.inputs[:shots]), task.targets[:shots]),
+            None,
+        )
 
+    def outputs(weights: Weights, task: Points, every_step: bool) -> jax.Array:
         def predict(params: Params) -> jax.Array:
             return perceptron(params, task.inputs[shots:])
 
         params, earlier = adaptation.run(
             weights["rule"],
             weights["backbone"],
-            support_loss,
+            support_loss(task),
             lambda p, _: predict(p) if every_step else None,
             task.noise,
         )
@@ -109,6 +126,18 @@ def regression(
         predictions = outputs(weights, task, fade > 0)
         losses = jax.vmap(loss_fn, (0, None))(predictions, task.targets[shots:])
         return blend_step_losses(losses, progress, fade), Outcome(score(predictions[-1], task))
+
+    def start(weights: Weights, task: Points) -> PyTree:
+        return adaptation.start(weights["rule"], weights["backbone"], task.noise)
+
+    def advance(weights: Weights, inner: PyTree, task: Points, first: jax.Array | int, steps: int) -> PyTree:
+        return adaptation.advance(
+            weights["rule"], weights["backbone"], support_loss(task), inner, steps, task.noise
+        )
+
+    def outer_loss(weights: Weights, inner: PyTree, task: Points) -> tuple[jax.Array, Outcome]:
+        predictions = perceptron(weights["backbone"] | inner[0], task.inputs[shots:])
+        return loss_fn(predictions, task.targets[shots:]), Outcome(score(predictions, task))
 
     def inspect(weights: Weights) -> Arrays:
         tasks = jax.vmap(lambda key: draw(key, 300))(jax.random.split(jax.random.key(0), 3))
@@ -130,5 +159,6 @@ def regression(
         score=score,
         inspect=inspect,
         protocol={"queries": _SCORED_QUERIES},
+        unroll=Unroll(adaptation.steps, start, advance, outer_loss, has_aux=True),
         backbone="perceptron",
     )

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import optax
 
 from lapid_jax.rules import base
+from lapid_jax.rules.layers import layers_of, on_named
 from lapid_jax.rules.packing import Packing
 from lapid_jax.settings import Setting
 from lapid_jax.weights import PyTree
 
 
+@base.savable
 def alfa(
     steps: int = 5,
     learning_rate: float = 0.01,
@@ -27,6 +29,7 @@ def alfa(
     def init(key: jax.Array, params: PyTree) -> PyTree:
         width = 2 * len(jax.tree.leaves(params))
         return {
+            "layers": layers_of(params),
             "tables": base.step_table(steps, params, [learning_rate, weight_decay]),
             "generator": base.init_network(key, width, width, width),
         }
@@ -42,6 +45,6 @@ def alfa(
             rate, shrink = layers.spread(base.row(learned["tables"], step) * factors)
             return layers.unpack(-rate * grad - shrink * weight)
 
-        return base.counted(update)
+        return on_named(learned["layers"], base.counted(update))
 
     return base.Rule(init, optimizer)

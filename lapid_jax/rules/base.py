@@ -1,15 +1,19 @@
 """What a rule is, and the pieces that learned rules share."""
 
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from lapid_jax.rules.layers import arrays_of
 from lapid_jax.settings import Change, Setting
 from lapid_jax.weights import PyTree
 
+Arguments = ParamSpec("Arguments")
 Decay = Annotated[float, Setting("The α with which the controller's sums forget", Change.EVALUATION, 0, 1)]
 Accumulate = Annotated[bool, Setting("False keeps one step of memory, as LA-PID++ does", Change.EVALUATION)]
 
@@ -21,6 +25,19 @@ class Rule(NamedTuple):
     """`init(key, params)` gives the pytree that the outer optimizer learns."""
     optimizer: Callable[[PyTree], optax.GradientTransformation]
     """`optimizer(learned)` gives the transformation for `adapt`."""
+
+
+def savable(factory: Callable[Arguments, Rule]) -> Callable[Arguments, Rule]:
+    """Makes a built-in rule take whole models, and remember the call that made it, for `save_rule`."""
+
+    @functools.wraps(factory)
+    def make(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Rule:
+        rule, call = factory(*args, **kwargs), inspect.signature(factory).bind(*args, **kwargs)
+        call.apply_defaults()  # So that a later default cannot change a saved rule.
+        rule.optimizer.made_by = factory.__name__, call.arguments  # type: ignore[attr-defined]
+        return rule._replace(init=lambda key, params: rule.init(key, arrays_of(params)))
+
+    return make
 
 
 def step_table(steps: int, params: PyTree, value: float | list[float]) -> jax.Array:

@@ -5,28 +5,22 @@ from typing import Annotated
 import optax
 
 from lapid_jax import controller
-from lapid_jax.rules.base import Accumulate, Decay, Rule
+from lapid_jax.rules.base import Accumulate, Decay, Rule, savable
 from lapid_jax.settings import Change, Setting
 
 
 def fixed(tx: optax.GradientTransformation) -> Rule:
-    """Any optax transformation as a rule.
-
-    Args:
-        tx: For a finite meta-gradient at a zero gradient, any epsilon must be inside its square root,
-            as with `optax.adam(rate, eps_root=1e-8)`.
-
-    Returns:
-        A `Rule` with nothing to learn.
-    """
+    """Any optax transformation as a rule, with nothing to learn."""
     return Rule(init=lambda key, params: {}, optimizer=lambda learned: tx)
 
 
+@savable
 def sgd(learning_rate: float = 0.01) -> Rule:
     """Gradient descent, the inner rule of MAML."""
     return fixed(optax.sgd(learning_rate))
 
 
+@savable
 def pid(
     learning_rate: float = 0.01,
     kp: Annotated[float, Setting("The proportional gain", Change.EVALUATION)] = 1.0,

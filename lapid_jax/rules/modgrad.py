@@ -12,12 +12,17 @@ import optax
 from lapid_jax.controller import scale_by_pid
 from lapid_jax.errors import UserError
 from lapid_jax.rules import base
+from lapid_jax.rules.layers import check_names
 from lapid_jax.settings import Change, Setting, Traits, says
 from lapid_jax.weights import PyTree
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _names(params: PyTree) -> list[str]:
+    return [_name(path) for path, _ in jax.tree.leaves_with_path(params)]
 
 
 def _init_sister(key: jax.Array, context: int, hidden: int, size: int, rank: int) -> dict[str, jax.Array]:
@@ -69,6 +74,7 @@ def scale_by_modgrad(
                 optax.tree.add_scale(params, -look_ahead, modulate(context, extra["grad"]))
             )
 
+        check_names(list(learned), [name for name in _names(updates) if name in learned])
         zero = jnp.zeros_like(next(iter(learned.values()))[0]["hidden_kernel"][:, 0])
         context = -jax.grad(after_trial)(zero)
         if context_limit:
@@ -79,6 +85,7 @@ def scale_by_modgrad(
 
 
 @says(Traits(looks_ahead=True))
+@base.savable
 def modgrad(
     learning_rate: float = 0.1,
     rank: Annotated[int, Setting("Of the modulator, before its ReLU", low=1, high=1000)] = 5,
@@ -99,10 +106,17 @@ def modgrad(
         Simon et al., On Modulating the Gradient for Meta-Learning, ECCV 2020.
     """
 
+    def chosen(params: PyTree) -> list[str]:
+        return [
+            name
+            for name in _names(params)
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in modulated)
+        ]
+
     def init(key: jax.Array, params: PyTree) -> PyTree:
-        learned = {}
+        learned, names = {}, set(chosen(params))
         for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
-            if any(fnmatch.fnmatchcase(_name(path), pattern) for pattern in modulated):
+            if _name(path) in names:
                 # A kernel is a matrix of outputs × everything else, with a sister for each side.
                 sizes = [leaf.shape[-1], math.prod(leaf.shape[:-1])] if leaf.ndim > 1 else [leaf.size]
                 keys = jax.random.split(jax.random.fold_in(key, number), len(sizes))
@@ -116,6 +130,12 @@ def modgrad(
     def optimizer(learned: PyTree) -> optax.GradientTransformation:
         control = scale_by_pid() if then_pid else optax.identity()
         modulation = scale_by_modgrad(learned, learning_rate, context_limit)
-        return optax.chain(modulation, control, optax.scale(-learning_rate))
+        chain = optax.chain(modulation, control, optax.scale(-learning_rate))
+
+        def init_state(params: PyTree) -> optax.OptState:
+            check_names(list(learned), chosen(params))
+            return chain.init(params)
+
+        return chain._replace(init=init_state)
 
     return base.Rule(init, optimizer)

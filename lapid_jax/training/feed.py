@@ -98,7 +98,9 @@ class Feed:
         else:
             key, store = staged
             tasks = self._tasks.load(store, self._draw(key, step, slots))
-        batch = Batch(tasks, (slots < self._per_step) / self._per_step)
+        batch = Batch(
+            tasks, (slots < self._per_step) / self._per_step, jnp.minimum(slots, self._per_step - 1)
+        )
         return jax.tree.map(lambda x: x.reshape(*self._layout, *x.shape[1:]), batch)
 
     def compile(self, function: Callable[..., PyTree], donate: bool = False) -> jax.stages.Wrapped:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax
 from ml_collections import ConfigDict
 
-from lapid_jax import memory
+from lapid_jax import estimators, memory
 from lapid_jax.config import override
 from lapid_jax.outer.base import Outer
 from lapid_jax.outer.descent import Descent
+from lapid_jax.outer.estimation import ESTIMATORS, MetaGradient
 from lapid_jax.outer.trust_region import PolicySearch, TrustRegion
 from lapid_jax.problems import Problem
 from lapid_jax.run_settings import Machine
@@ -39,7 +40,8 @@ def outer_optimizer(config: ConfigDict, problem: Problem) -> Outer:
     """TRPO for a loss that comes from rollouts, and descent for any other."""
     if isinstance(problem.loss, PolicySearch):
         return TrustRegion.read(config).on(problem.loss)
-    return Descent.read(config).on(problem.loss)
+    estimator = ESTIMATORS.build(config) if "estimator" in config else estimators.exact()
+    return Descent.read(config).on(MetaGradient(problem.loss, estimator, problem.unroll, config.seed))
 
 
 def _thriftier(config: ConfigDict, problem: Problem, progress: Progress) -> Iterator[tuple[Problem, Feed]]:
@@ -55,7 +57,7 @@ def _thriftier(config: ConfigDict, problem: Problem, progress: Progress) -> Iter
         last = feed(max(last.at_once // 4, 1))
         log.info("taking %d task(s) at a time, to fit in memory", last.at_once)
         yield problem, last
-    if config.rule.remat == "auto" and not problem.recomputes:
+    if config.rule.get("remat") == "auto" and not problem.recomputes:
         log.info("recomputing the inner steps, to fit in memory")
         yield (
             build_problem(override(config, {"rule.remat": "always"}), progress.record, ("train", "val")),

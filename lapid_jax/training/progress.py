@@ -4,15 +4,19 @@ import dataclasses
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax import memory
 from lapid_jax.errors import UserError, some
+from lapid_jax.learners.adaptation import ADJOINTS
 from lapid_jax.outer.base import Outer
+from lapid_jax.outer.estimation import ESTIMATORS
 from lapid_jax.problems import Problem
 from lapid_jax.records import Choice, Record
 from lapid_jax.run_settings import Start
+from lapid_jax.settings import traits_of
 from lapid_jax.training import runtime
 from lapid_jax.training.checkpoints import Checkpoint
 from lapid_jax.training.scoring import remedy, stream_key
@@ -65,7 +69,15 @@ def _begin(config: ConfigDict, problem: Problem, outer: Outer, key: jax.Array) -
     if not start.learn_init:
         names |= named_arrays(model | {"rule": None}).keys()
     moving, fixed = split(weights, names)
-    return initial_state(moving, outer, config.train.steps), fixed
+    for table in (ADJOINTS, ESTIMATORS) if jax.tree.leaves(moving["rule"]) else ():
+        if (name := config.get(table.section, {}).get("name")) and not traits_of(table[name]).learns_rule:
+            raise UserError(
+                f"{table.section}.name={name} cannot train a learned rule; choose one such as sgd or pid"
+            )
+    tasks = problem.tasks["train"]
+    like = jax.eval_shape(lambda store: tasks.load(store, tasks.draw(key)), tasks.store)
+    blank = jax.tree.map(lambda x: jnp.zeros((config.train.meta_batch, *x.shape), x.dtype), like)
+    return initial_state(moving, fixed, outer, config.train.steps, blank), fixed
 
 
 def fresh(config: ConfigDict, problem: Problem, outer: Outer, origin: Origin) -> Progress:

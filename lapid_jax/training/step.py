@@ -21,6 +21,7 @@ class TrainState(NamedTuple):
     weights: Weights
     """Those that move, with None in place of the fixed ones."""
     optimizer: PyTree
+    estimator: PyTree
     hyperparameters: Hyperparameters
     first_loss: jax.Array
     strain: jax.Array
@@ -40,19 +41,22 @@ def hyperparameters(outer: Outer, steps: int) -> Hyperparameters:
     }
 
 
-def initial_state(weights: Weights, outer: Outer, steps: int) -> TrainState:
-    """The state before the first of `steps`."""
-    zero, optimizer = jnp.zeros([], jnp.int32), outer.init(_meta_learned(weights))
-    return TrainState(
-        zero, weights, optimizer, hyperparameters(outer, steps), jnp.zeros([]), zero, jnp.zeros(4)
-    )
+def initial_state(weights: Weights, fixed: Weights, outer: Outer, steps: int, tasks: PyTree) -> TrainState:
+    """The state before the first of `steps`, each of which has a batch shaped like `tasks`."""
+    zero, learned = jnp.zeros([], jnp.int32), _meta_learned(weights)
+    places = outer.init_estimator(learned, lambda part: merged(weights | part, fixed), tasks)
+    numbers = hyperparameters(outer, steps)
+    return TrainState(zero, weights, outer.init(learned), places, numbers, jnp.zeros([]), zero, jnp.zeros(4))
 
 
 def take_step(outer: Outer, state: TrainState, fixed: Weights, batch: Batch) -> TrainState:
-    """One outer step. A step that is not finite, or whose loss explodes, is counted and changes nothing."""
-    progress = state.step / state.hyperparameters["steps"]
-    now = Situation(batch, lambda part: merged(state.weights | part, fixed), state.hyperparameters, progress)
-    learned, optimizer, loss, outcome = outer.update(_meta_learned(state.weights), state.optimizer, now)
+    """One outer step. A step that is not finite, or whose loss explodes, is counted and changes no weight."""
+    now = Situation(
+        batch, lambda part: merged(state.weights | part, fixed), state.hyperparameters, state.step
+    )
+    learned, optimizer, loss, outcome, places = outer.update(
+        _meta_learned(state.weights), state.optimizer, state.estimator, now
+    )
     weights = state.weights | learned
     if outcome.stats is not None:
         share = jnp.maximum(0.1, 1 / (state.step + 1))
@@ -65,6 +69,7 @@ def take_step(outer: Outer, state: TrainState, fixed: Weights, batch: Batch) -> 
         step=state.step + 1,
         weights=weights,
         optimizer=optimizer,
+        estimator=places,  # Kept even from a bad step, or its tasks would come back for ever.
         first_loss=jnp.where(good & (state.first_loss == 0), jnp.abs(loss) + 1, state.first_loss),
         strain=jnp.maximum(state.strain + jnp.where(good, -1, 1).astype(jnp.int32), 0),
         tally=state.tally + jnp.where(good, jnp.array([loss, outcome.metric, 1, 0]), jnp.array([0, 0, 0, 1])),
