@@ -97,10 +97,8 @@ def scale_by_pid(
             past,
             derivative,
         )
-        # Both conditions always hold. Seeming to need a later result lets XLA overwrite each array without copying it.
-        momentum = like_gradient(
-            lambda g, a, m, u: jnp.where(state.count >= 0, a * m + g, u), alpha, past, control
-        )
+        momentum = like_gradient(lambda g, a, m: a * m + g, alpha, past)
+        # Always `g`. Seeming to need the derivative lets XLA overwrite the last gradient without copying it.
         previous = like_gradient(lambda g, phi: jnp.where(state.count >= 0, g, phi), derivative)
         if not accumulate:
             momentum = derivative = None
