@@ -40,7 +40,12 @@ def compiled(function, case):
 
     start = jax.device_put(case.arrays())
     program = jax.jit(function).lower(start).compile()
-    return lambda: jax.block_until_ready(program(start))
+
+    def call():
+        return jax.block_until_ready(program(start))
+
+    call.planned = f"{program.memory_analysis().temp_size_in_bytes / 1e6:.1f}"
+    return call
 
 
 def optimistix(case):
@@ -171,6 +176,7 @@ def measure(name, variant, seconds):
     return {
         "seconds": statistics.median(times),
         "memory": megabytes("VmHWM") - before,
+        "planned": getattr(call, "planned", ""),
         "sample": sample.tolist(),
     }
 
@@ -184,7 +190,7 @@ def main():
     if args.worker:
         print(json.dumps(measure(args.cases[0], args.worker, args.seconds)))
         return
-    print("| Case | Way | ms | MB | Gradient's relative difference |\n|---|---|---|---|---|")
+    print("| Case | Way | ms | MB | Planned MB | Gradient's relative difference |\n|---|---|---|---|---|---|")
     for name in args.cases:
         reference = None
         for variant in variants(name):
@@ -204,6 +210,7 @@ def main():
                 variant,
                 f"{1000 * result['seconds']:.0f}",
                 f"{result['memory']:.0f}",
+                result["planned"],
                 f"{difference:.0e}",
             )
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,4 +1,4 @@
-"""Any optax optimizer as the inner rule, with its rate learned by the meta-gradient."""
+"""Optax's optimizers as the inner rule, with its rate learned by the meta-gradient."""
 
 import functools
 
@@ -8,13 +8,11 @@ import optax
 
 import lapid_jax
 
-# A square root has no derivative at zero, and a weight with no gradient, such as a dead unit's,
-# puts a zero under Adam's. Keep epsilon inside the root, or the meta-gradient is NaN.
 OPTIMIZERS = {
     "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
-    "adam": functools.partial(optax.adam, eps_root=1e-8),
-    "adamw": functools.partial(optax.adamw, eps_root=1e-8),
-    "rmsprop": functools.partial(optax.rmsprop, eps_in_sqrt=True),
+    "adam": optax.adam,
+    "adamw": optax.adamw,
+    "rmsprop": optax.rmsprop,
     "adagrad": optax.adagrad,
     "lion": optax.lion,
 }
@@ -28,7 +26,7 @@ def meta_loss(weights, rate, optimizer):
     return loss(lapid_jax.adapt(loss, weights, optimizer(rate), steps=5))
 
 
-weights = jnp.array([0.5, 1.0, -1.0])  # The last is dead.
+weights = jnp.array([0.5, 1.0, -1.0])  # The last is dead, which puts a zero under Adam's square root.
 for name, optimizer in OPTIMIZERS.items():
     of_weights, of_rate = jax.grad(meta_loss, (0, 1))(weights, 0.01, optimizer)
     print(f"{name:9} d/d rate = {of_rate:.2f}")

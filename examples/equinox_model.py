@@ -1,4 +1,4 @@
-"""Adapts an Equinox model's last layer, and takes the meta-gradient of the whole. Needs `pip install equinox`."""
+"""Adapts a whole Equinox model, and takes its meta-gradient. Needs `pip install equinox`."""
 
 import equinox as eqx
 import jax
@@ -15,15 +15,7 @@ def error(model, x):
 
 
 def adapted(model):
-    # `adapt` takes arrays alone. Whatever the loss closes over stays fixed.
-    head, static = eqx.partition(model.layers[-1], eqx.is_array)
-
-    def with_head(head):
-        return eqx.tree_at(lambda m: m.layers[-1], model, eqx.combine(head, static))
-
-    return with_head(
-        lapid_jax.adapt(lambda h: error(with_head(h), support), head, lapid_jax.pid(0.05), steps=5)
-    )
+    return lapid_jax.adapt(lambda current: error(current, support), model, lapid_jax.pid(0.02), steps=5)
 
 
 loss, gradient = eqx.filter_value_and_grad(lambda model: error(adapted(model), query))(model)

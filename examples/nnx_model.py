@@ -8,9 +8,7 @@ from flax import nnx
 import lapid_jax
 
 rngs = nnx.Rngs(0)
-graph, params = nnx.split(
-    nnx.Sequential(nnx.Linear(1, 16, rngs=rngs), nnx.tanh, nnx.Linear(16, 1, rngs=rngs))
-)
+model = nnx.Sequential(nnx.Linear(1, 16, rngs=rngs), nnx.tanh, nnx.Linear(16, 1, rngs=rngs))
 rule = lapid_jax.rules.lapid(steps=3)
 
 
@@ -18,8 +16,8 @@ def task_loss(weights, key):
     slope_key, input_key = jax.random.split(key)
     slope, (support, query) = jax.random.normal(slope_key), jax.random.normal(input_key, (2, 10, 1))
 
-    def loss(params, x=support):
-        return jnp.mean((nnx.merge(graph, params)(x) - slope * x) ** 2)
+    def loss(model, x=support):
+        return jnp.mean((model(x) - slope * x) ** 2)
 
     return loss(lapid_jax.adapt(loss, weights["model"], rule.optimizer(weights["rule"]), steps=3), query)
 
@@ -29,7 +27,7 @@ def meta_loss(weights, key):
     return jax.vmap(task_loss, (None, 0))(weights, jax.random.split(key, 16)).mean()
 
 
-start = {"model": params, "rule": rule.init(jax.random.key(0), params)}
+start = {"model": model, "rule": rule.init(jax.random.key(0), model)}
 keys = jax.random.split(jax.random.key(1), 300)
 trained = lapid_jax.adapt(meta_loss, start, optax.adam(0.003), steps=len(keys), inputs=keys)
 before, after = (meta_loss(weights, jax.random.key(2)) for weights in (start, trained))

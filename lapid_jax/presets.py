@@ -53,7 +53,7 @@ _MODGRAD = _LEARNED_HEAD | {
 }
 # As released: one step on the last two blocks of a 64-filter Conv-4.
 _MODGRAD_CONV4 = _MODGRAD | {"model.filters": 64, "model.adapt": ("backbone/block[34]*", "head/*")}
-_IMAML = {"rule.steps": 16, "rule.learning_rate": 0.1, "rule.proximal": 2.0, "adjoint.iterations": 5}
+_IMAML = {"rule.steps": 16, "rule.learning_rate": 0.1, "rule.proximal": 0.5, "adjoint.iterations": 5}
 _WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
 # Chosen on CIFAR-FS's validation classes, for Conv-4.
 _RECIPE = {
@@ -84,7 +84,11 @@ METHODS = {
     "protonet": Method("ProtoNet", {"rule.steps": 0, "model.head": "prototype"}, _SGD | _HEAD_ALONE),
     "class_means": Method("Class means", {"rule.steps": 0, "model.head": "cosine"}, _SGD | _HEAD_ALONE),
     "imaml": Method("iMAML", {"adjoint.name": "implicit"}, _SGD | _LEARNED_HEAD | _IMAML),
-    "reptile": Method("Reptile", {"estimator.name": "reptile"}, _SGD | _LEARNED_HEAD | {"rule.steps": 10}),
+    "reptile": Method(
+        "Reptile",
+        {"estimator.name": "reptile"},
+        _SGD | _LEARNED_HEAD | {"rule.steps": 10, "rule.learning_rate": 0.1},
+    ),
     "lapid_random_init": Method("LA-PID + Random Init", _LAPID | {"train.learn_init": False}),
     "lapid++": Method("LA-PID++", _LAPID | {"rule.accumulate": False}),
     "lapid_p": Method("LA-PID without I and D", _LAPID | {"rule.terms": "p"}),

@@ -18,6 +18,15 @@ from lapid_jax.data.classes import benchmarks
 SHORT = {"train.steps": 2, "train.meta_batch": 1, "rule.steps": 1, "eval.episodes": 2, "eval.val_episodes": 1}
 SMALL = {"data.image_size": 16, "episode.shots": 1, "episode.queries": 1, "model.adapt": "head/*"}
 QUICK_BENCHMARK = ["--cases=sinusoid-sgd", "--variants=func", "--seconds=0.01", "--set=train.meta_batch=1"]
+# What each needs, how to shorten it, and what it must print.
+BENCHMARKS = {
+    "benchmarks/run.py": ("torch", QUICK_BENCHMARK, r"×\) func"),
+    "benchmarks/differentiation.py": (
+        "torchopt",
+        ["--cases=implicit", "--seconds=0"],
+        r"TorchOpt .* \de-0[5-9] ",
+    ),
+}
 PRINTED = {
     "train": r"[\d.]+ ± [\d.]+",
     "evaluate": r"[\d.]+ ± [\d.]+",
@@ -111,16 +120,18 @@ def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys)
         if re.search("timm/|predict --support", line) and not os.environ.get("LAPID_TEST_DOWNLOADS"):
             not_run.append(f"{line} (needs LAPID_TEST_DOWNLOADS)")
             continue
-        if words == ["benchmarks/run.py"] and not importlib.util.find_spec("torch"):
-            not_run.append(f"{line} (needs PyTorch)")
+        peer = BENCHMARKS[words[0]][0] if words and words[0] in BENCHMARKS else None
+        if peer and not importlib.util.find_spec(peer):
+            not_run.append(f"{line} (needs {peer})")
             continue
         for word in words:
             provide(word, finished_run)
         if program == "lapid":
             assert cli.main(shortened(words)) == 0, line
             assert re.search(PRINTED[words[0]], "".join(capsys.readouterr())), line
-        elif words == ["benchmarks/run.py"]:
-            assert "×) func" in run([sys.executable, ROOT / words[0], *QUICK_BENCHMARK]).stdout
+        elif peer:
+            _, quick, printed = BENCHMARKS[words[0]]
+            assert re.search(printed, run([sys.executable, ROOT / words[0], *quick]).stdout)
         elif program == "python":
             runpy.run_path(*words, run_name="__main__")
         else:

@@ -84,10 +84,14 @@ def test_a_trust_ratio_differentiates_where_every_layer_has_a_gradient(name, flo
     check_grads(after, (START["w"],), 1, ["rev"])
 
 
-def test_those_that_need_other_arguments_fail_aloud():
-    for name in OTHER_ARGUMENTS:
-        with pytest.raises((TypeError, ValueError)):
-            adapt(loss, START, OPTIMIZERS[name](), 3)
+def test_sophia_asks_for_its_own_argument():
+    with pytest.raises(ValueError, match="obj_fn"):
+        adapt(loss, START, OPTIMIZERS["sophia"](), 3)
+
+
+def test_dpsgd_takes_a_layers_rows_for_examples():
+    moved = adapt(loss, START, OPTIMIZERS["dpsgd"](), 1)["w"] - START["w"]
+    np.testing.assert_allclose(moved[0], moved[1], atol=1e-6)
 
 
 def test_the_manual_names_the_exceptions():

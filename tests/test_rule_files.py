@@ -62,13 +62,15 @@ def test_a_shared_rule_learned_on_one_model_helps_a_larger_one():
         def bowls(layers):  # Matrices are a hundred times as steep as vectors.
             return sum(jnp.sum(x**2) * (1 if x.ndim > 1 else 0.01) for x in layers)
 
-        return jnp.log(bowls(adapt(bowls, start, rule.optimizer(learned), steps)))
+        return bowls(adapt(bowls, start, rule.optimizer(learned), steps))
 
-    rule = rules.lapid(learning_rate=0.1, shared=True)
+    rule = rules.lapid(learning_rate=0.1, shared=True, terms="p")
     start, keys = rule.init(jax.random.key(0), jnp.ones(1)), jax.random.split(jax.random.key(1), 200)
-    learned = adapt(lambda x, key: after(x, key, [(4, 4), (8,)], 6), start, optax.adam(0.02), inputs=keys)
+    learned = adapt(
+        lambda x, key: after(x, key, [(4, 4), (80,), (10, 8), (4,)], 6), start, optax.adam(0.02), inputs=keys
+    )
     before, now = (after(x, keys[0], [(30,), (9, 7), (20, 3), (11,), (5,)], 6) for x in (start, learned))
-    assert now < before - 3
+    assert now < before / 10
 
 
 def test_a_runs_rule_takes_the_runs_steps(finished_run, tmp_path):

@@ -2,7 +2,7 @@
 
 lapid train
 
-Gives 96.6 ± 0.4, after a minute on 2 CPU cores.
+Gives 96.3 ± 0.4, after a minute on 2 CPU cores.
 """
 
 
