@@ -356,6 +356,17 @@ def test_work_is_sliced_and_recomputed_until_it_fits(tmp_path, monkeypatch, capl
     np.testing.assert_allclose(tight["per_step"], roomy["per_step"], atol=0.007)
 
 
+def test_scoring_takes_fewer_tasks_at_once_or_is_refused(copied_run, monkeypatch):
+    plans = iter([10**15, 0, 10**15])
+    monkeypatch.setattr(memory, "planned_bytes", lambda program: next(plans))
+    stored = run_folder.read_json(copied_run / "results.json")["per_step"]
+    np.testing.assert_allclose(
+        evaluate(copied_run, {"backend": "accelerator"})["per_step"], stored, atol=0.007
+    )
+    with pytest.raises(UserError, match=r"scoring needs .* lower data\.image_size"):
+        evaluate(copied_run)
+
+
 def test_a_folder_with_no_step_is_free(finished_run, tmp_path):
     run_folder.write_json(tmp_path / "config.json", run_folder.stored_form(tiny({"model.filters": 999})))
     train(tiny(), tmp_path)

@@ -53,57 +53,67 @@ class Scorer:
     """Compiled once, then called with any weights."""
 
     def __init__(self, problem: Problem, config: ConfigDict, split: str, every_step: bool) -> None:
-        tasks, machine = problem.tasks[split], Machine.read(config)
-        # As many images at once as training holds with a meta-graph, which evaluation does not need.
-        room = max(config.train.meta_batch // problem.protocol.get("views", 1), 1)
-        at_once = machine.task_slice or tasks_at_once(tasks, room)
-        self._per_step = jax.device_count() * at_once
-        key = stream_key(config.eval.seed, split)
-        self._feed = feed = Feed(tasks, key, self._per_step, at_once, machine.placement)
-        self._split, self._pace = split, runtime.Pace()
-        references = list(problem.references.values()) if every_step else []
-        self._references = len(references)
-        columns = (config.rule.steps + problem.extra_steps + 1 if every_step else 1) + len(references) + 1
+        self._problem, self._config, self._split, self._every_step = problem, config, split, every_step
+        self._references = list(problem.references.values()) if every_step else []
+        self._steps = config.rule.steps + problem.extra_steps + 1 if every_step else 1
+        self._plans: dict[int, tuple[Feed, jax.stages.Compiled]] = {}
+        self._pace = runtime.Pace()
 
-        def score(models: Weights, task: PyTree) -> jax.Array:
-            outputs = jax.lax.map(lambda weights: problem.outputs(weights, task, every_step), models).mean(0)
-            by_step = jax.vmap(problem.score, (0, None))(outputs, task)
-            diverged = ~(jnp.isfinite(outputs).all() & jnp.isfinite(by_step).all())
-            return jnp.hstack([by_step, *(reference(task) for reference in references), diverged])
+    def _row(self, models: Weights, task: PyTree) -> jax.Array:
+        """One episode's score at each step, its references, and whether it diverged."""
+        problem = self._problem
+        outputs = jax.lax.map(lambda weights: problem.outputs(weights, task, self._every_step), models).mean(
+            0
+        )
+        by_step = jax.vmap(problem.score, (0, None))(outputs, task)
+        diverged = ~(jnp.isfinite(outputs).all() & jnp.isfinite(by_step).all())
+        return jnp.hstack([by_step, *(reference(task) for reference in self._references), diverged])
 
+    def _compiled(self, feed: Feed, stacked: Weights) -> jax.stages.Compiled:
         def steps(models: Weights, staged: PyTree, first: jax.Array, count: jax.Array) -> jax.Array:
-            def step(index: jax.Array, scores: jax.Array) -> jax.Array:
+            def step(index: jax.Array, rows: jax.Array) -> jax.Array:
                 batch = feed.batch(staged, first + index)
-                return scores.at[index].set(batch.map(lambda task: score(models, task))[0])
+                return rows.at[index].set(batch.map(lambda task: self._row(models, task))[0])
 
-            scores = jax.lax.fori_loop(0, count, step, jnp.zeros((feed.window, at_once, columns)))
-            return jax.lax.all_gather(scores, AXIS, axis=1, tiled=True)
+            blank = jnp.zeros((feed.window, feed.at_once, self._steps + len(self._references) + 1))
+            return jax.lax.all_gather(jax.lax.fori_loop(0, count, step, blank), AXIS, axis=1, tiled=True)
 
-        self._steps, self._remedy = feed.compile(steps), remedy(config, "eval.views", "train.task_slice")
-        self._programs: dict[int, jax.stages.Compiled] = {}
+        return feed.compile(steps).lower(stacked, feed.stage(0), 0, 0).compile()
 
-    def _program(self, stacked: Weights, voters: int) -> jax.stages.Compiled:
-        if voters not in self._programs:
-            program = self._steps.lower(stacked, self._feed.stage(0), 0, 0).compile()
-            if runtime.largest((needed := memory.planned_bytes(program)) > memory.device_bytes()):
-                raise memory.too_large("scoring", needed, self._remedy)
-            self._programs[voters] = program
-        return self._programs[voters]
+    def _plan(self, stacked: Weights) -> tuple[Feed, jax.stages.Compiled]:
+        """With as many tasks at once as fit."""
+        config, tasks, machine = self._config, self._problem.tasks[self._split], Machine.read(self._config)
+        # As many images at once as training holds with a meta-graph, which evaluation does not need.
+        room = max(config.train.meta_batch // self._problem.protocol.get("views", 1), 1)
+        at_once, key = (
+            machine.task_slice or tasks_at_once(tasks, room),
+            stream_key(config.eval.seed, self._split),
+        )
+        while True:
+            feed = Feed(tasks, key, jax.device_count() * at_once, at_once, machine.placement)
+            program = self._compiled(feed, stacked)
+            needed = memory.planned_bytes(program)
+            if not runtime.largest(needed > memory.device_bytes()):
+                return feed, program
+            if machine.task_slice or at_once == 1:
+                raise memory.too_large("scoring", needed, remedy(config, "eval.views", "train.task_slice"))
+            at_once = max(at_once // 4, 1)
 
     def __call__(self, models: Sequence[Weights], episodes: int) -> Scores:
         """The first episodes' scores. Several models vote."""
         stacked = runtime.replicate(jax.tree.map(lambda *leaves: np.stack(leaves), *models))
-        program = self._program(stacked, len(models))
-        total, done = math.ceil(episodes / self._per_step), 0
+        if len(models) not in self._plans:
+            self._plans[len(models)] = self._plan(stacked)
+        feed, program = self._plans[len(models)]
+        total, done = math.ceil(episodes / feed.slots), 0
         rows: list[np.ndarray] = []
         quiet = None if runtime.is_leader() else True
         with tqdm(total=episodes, desc=self._split, unit="episode", leave=False, disable=quiet) as bar:
             while done < total:
-                with self._pace.call(min(total - done, self._feed.steps_left(done))) as count:
-                    scores = np.asarray(program(stacked, self._feed.stage(done), done, count))
-                rows.extend(scores[:count].reshape(count * self._per_step, -1))
+                with self._pace.call(min(total - done, feed.steps_left(done))) as count:
+                    scores = np.asarray(program(stacked, feed.stage(done), done, count))
+                rows.extend(scores[:count].reshape(count * feed.slots, -1))
                 done += count
                 bar.update(min(len(rows), episodes) - bar.n)
         table = np.array(rows[:episodes], np.float64)
-        steps = table.shape[1] - self._references - 1
-        return Scores(table[:, :steps], table[:, steps:-1], table[:, -1] > 0)
+        return Scores(table[:, : self._steps], table[:, self._steps : -1], table[:, -1] > 0)
