@@ -70,7 +70,7 @@ def adapt(
         model_state: What the model changes as it runs, such as batch statistics. `loss_fn` then returns
             `(loss, model_state)`, or with `has_aux`, `(loss, (model_state, aux))`. An NNX model holds its own.
         until: A test of each `InnerStep`. The first step that passes it is the last.
-        max_steps: A bound on `steps`. A traced count needs one, or `inputs`, for reverse mode and for a probe.
+        max_steps: A bound on `steps`, as the rows of `inputs` are. Reverse mode and a probe need one on a traced count.
 
     Returns:
         The adapted parameters. If any are asked for, a tuple of those and then the model's state, the optimizer's
@@ -85,9 +85,15 @@ def adapt(
     """
     _check_arguments(params, tx)
     length, count = _steps(steps, inputs, max_steps)
+    if until and steps is None and inputs is None and max_steps is None:
+        raise ValueError("until needs a limit: give steps, max_steps or inputs")
     if length is None and probe:
         raise ValueError("a probe of a traced number of steps needs max_steps")
     way = adjoints.checkpointed(adjoint) if remat else adjoint or adjoints.unrolled()
+    if first_order and not way.follows_steps:
+        raise ValueError(
+            "first_order has no meaning for the implicit adjoint, which does not follow the steps"
+        )
     parts, optimizer = parts_of(params), optax.with_extra_args_support(tx)
     objective = _objective(loss_fn, parts, model_state is not None, inputs is not None, has_aux)
 
@@ -109,6 +115,7 @@ def adapt(
         updates, new_state = with_finite_roots(
             lambda: optimizer.update(grads, carry.state, carry.params, **extra)
         )
+        new_state = jax.tree.map(_in_type_of, carry.state, new_state)
         updated = optax.apply_updates(carry.params, updates)
         seen = InnerStep(carry.params, loss, aux, grads, new_state, updated)
         left = carry.steps_left
@@ -132,6 +139,12 @@ def adapt(
     results += [end.state] if return_state else []
     results += [probed] if probe else []
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _in_type_of(old: jax.Array, new: jax.Array) -> jax.Array:
+    """A traced float32 hyperparameter must not widen a bfloat16 state, as a Python number does not."""
+    before = jax.typeof(old)
+    return new if before.weak_type or before.dtype == jax.typeof(new).dtype else new.astype(before.dtype)
 
 
 def _objective(
@@ -173,9 +186,13 @@ def _steps(
     if count < 0:
         raise ValueError(f"steps must not be negative, got {count}")
     if max_steps is not None:  # So that it gives the same under `jit` as without.
+        if length is not None and min(count, max_steps) > length:
+            raise ValueError(f"steps is {count}, but inputs has only {length} rows")
         return length, jnp.asarray(min(count, max_steps))
     if length not in (None, count):
-        raise ValueError(f"steps is {count}, but inputs has {length} rows")
+        raise ValueError(
+            f"steps is {count}, but inputs has {length} rows; to use only the first, give max_steps"
+        )
     return count, count
 
 

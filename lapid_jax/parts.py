@@ -38,17 +38,25 @@ def _adapts(node: PyTree) -> PyTree:
 
 def _of_nnx(model: PyTree) -> Parts:
     nnx = sys.modules["flax.nnx"]
-    graph, params, state = nnx.split(model, nnx.Param, ...)
+
+    def adapts(path: object, node: object) -> bool:
+        return isinstance(node, nnx.Param) if isinstance(node, nnx.Variable) else _is_float_array(node)
+
+    def as_array(node: PyTree) -> PyTree:  # NNX would take a Python number for a setting.
+        return jnp.asarray(node) if isinstance(node, float | complex) else node
+
+    model = jax.tree.map(as_array, model, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.Variable))
+    graph, params, state = nnx.split(model, adapts, ...)
     return Parts(
         params,
         state,
         lambda params, state: nnx.merge(graph, params, state, copy=True),
-        lambda model: nnx.split(model, nnx.Param, ...)[2],
+        lambda model: nnx.split(model, adapts, ...)[2],
     )
 
 
 def parts_of(model: PyTree) -> Parts:
-    """NNX's `Param`s adapt, and its other variables are state. In any other tree, floating-point leaves adapt."""
+    """NNX's `Param`s adapt, and its other variables are state. Any other floating-point leaf adapts."""
     nodes = jax.tree.leaves(model, is_leaf=lambda node: _is_module(node, "flax.nnx"))
     if any(_is_module(node, "flax.nnx") for node in nodes):
         return _of_nnx(model)

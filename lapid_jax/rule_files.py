@@ -49,6 +49,16 @@ def save_rule(path: str | os.PathLike[str], rule: Rule, learned: PyTree) -> None
     if Path(path).exists() and not _header(Path(path)):
         raise UserError(f"{path} exists, and is not a saved rule")
     name, arguments = made_by
+    for argument, value in arguments.items():
+        if any(callable(leaf) or np.ndim(leaf) for leaf in jax.tree.leaves(value)):
+            raise UserError(
+                f"{argument} holds a schedule or an array, and a saved rule's arguments are plain numbers"
+            )
+    keys = sorted(learned) if isinstance(learned, dict) else None
+    # ModGrad's keys are its layers' names, and the other rules' do not depend on the model.
+    model = dict.fromkeys(keys or ["layer"], np.ones((2, 2), np.float32))
+    if keys != (parts := sorted(jax.eval_shape(rule.init, jax.random.key(0), model))):
+        raise UserError(f"learned must come from this rule's init, which gives a dict with the keys {parts}")
     arrays: Arrays = {}
     header = {"format_version": RULE_FORMAT, "rule": name, "arguments": arguments}
     header["learned"] = _outline(learned, arrays)

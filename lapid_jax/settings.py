@@ -175,6 +175,8 @@ class Traits(NamedTuple):
     """Of a rule: it evaluates the loss again, after a trial step."""
     learns_rule: bool = True
     """Of an adjoint or an estimator: it gives a rule's own weights a gradient."""
+    learns_unadapted: bool = True
+    """Of an estimator: it gives a gradient to weights that the inner loop leaves alone."""
 
 
 def says(traits: Traits) -> Callable[[T], T]:

@@ -36,6 +36,19 @@ def constant(function: Callable[[], PyTree]) -> PyTree:
     return pure(jax.lax.stop_gradient(closed_over))
 
 
+def _has_custom_vjp(program: object) -> bool:
+    return isinstance(program, Jaxpr | ClosedJaxpr) and any(
+        step.primitive is primitives.custom_vjp_call_p
+        or any(map(_has_custom_vjp, jax.tree.leaves(step.params)))
+        for step in program.eqns
+    )
+
+
+def has_own_backward_pass(function: Callable[..., PyTree], *arguments: PyTree) -> bool:
+    """Whether it uses `jax.custom_vjp`. A reversed or clipped gradient has no symmetric Hessian."""
+    return _has_custom_vjp(jax.make_jaxpr(function)(*arguments))
+
+
 def _root_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     root = _root_p.bind(*primals)
     return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))

@@ -140,6 +140,21 @@ def test_a_whole_nnx_model_keeps_its_statistics_and_its_random_stream(adjoint):
     assert slope < 0
 
 
+def test_numbers_beside_an_nnx_model_and_inside_it_adapt():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    model.bare = jnp.zeros(2)
+    end = adapt(bowl, {"model": model, "array": jnp.zeros(2), "number": 0.0}, optax.sgd(0.5), 1)
+    assert bowl(end) == pytest.approx(0, abs=1e-10)
+
+
+def test_a_traced_hyperparameter_keeps_a_narrow_state_narrow():
+    def after(momentum):
+        return adapt(jnp.square, jnp.bfloat16(1), optax.sgd(0.25, momentum=momentum), 2)
+
+    assert jax.jit(jax.value_and_grad(after))(jnp.float32(0.25)) == (0.125, -0.5)
+
+
 @pytest.mark.parametrize(
     ("params", "tx", "options", "message"),
     [
@@ -149,7 +164,15 @@ def test_a_whole_nnx_model_keeps_its_statistics_and_its_random_stream(adjoint):
         (1.0, optax.lookahead(pid(0.1), 2, 0.5), {}, "LookaheadParams"),
         (1.0, pid(0.1), {"steps": 5, "inputs": jnp.ones(8)}, "inputs has 8 rows"),
         (1.0, pid(0.1), {"inputs": (jnp.ones(8), jnp.ones(7))}, "same number of rows"),
-        (1.0, pid(0.1), {"until": lambda step: False, "adjoint": adjoints.truncated(1)}, "fixed number"),
+        (
+            1.0,
+            pid(0.1),
+            {"steps": 3, "until": lambda step: False, "adjoint": adjoints.truncated(1)},
+            "fixed number",
+        ),
+        (1.0, pid(0.1), {"until": lambda step: False}, "needs a limit"),
+        (1.0, pid(0.1), {"steps": 9, "max_steps": 9, "inputs": jnp.ones(8)}, "only 8 rows"),
+        (1.0, pid(0.1), {"first_order": True, "adjoint": adjoints.implicit()}, "no meaning"),
     ],
 )
 def test_mistakes_are_named(params, tx, options, message):

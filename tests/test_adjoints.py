@@ -119,6 +119,34 @@ def test_implicit_takes_a_line_search_that_stops_when_it_is_done(float64):
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(minimum))(3.0, 100), [np.log(3), 1 / 3], rtol=1e-8)
 
 
+@pytest.mark.parametrize(("steps", "slopes"), [(0, (1, [0, 0, 0])), (2, (0, [0, 1, 0])), (3, (0, [0, 0, 1]))])
+@pytest.mark.parametrize("narrow", [jnp.float32, jnp.bfloat16])
+def test_implicit_differentiates_the_last_step_that_was_taken(steps, slopes, narrow):
+    def end(start, rows, steps):
+        def loss(p, row):
+            return ((p[0] - row) ** 2 + p[1] ** 2) / 2
+
+        way = adjoints.implicit()
+        return adapt(loss, (start, jnp.ones((), narrow)), optax.sgd(1.0), steps, inputs=rows, adjoint=way)[0]
+
+    of_start, of_rows = jax.jit(jax.grad(end, (0, 1)))(5.0, jnp.arange(3.0), steps)
+    assert (of_start, of_rows.tolist()) == slopes
+
+
+@pytest.mark.parametrize("adjoint", [adjoints.mixed(), adjoints.implicit(tolerance=1e-12)])
+def test_a_reversed_gradient_has_no_symmetric_hessian_and_is_still_right(adjoint, float64):
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+    def end(target):
+        def game(p):
+            return jnp.sum((p - target) ** 2) + jax.jit(reverse)(p[0]) * p[1]
+
+        return adapt(game, jnp.zeros(2), optax.sgd(0.2), 100, adjoint=adjoint) @ jnp.array([1.0, 3.0])
+
+    check_grads(end, (jnp.array([1.0, 2.0]),), 1, ["rev"], atol=1e-6, rtol=1e-6)
+
+
 def temporaries(function, *arguments):
     return jax.jit(jax.grad(function)).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 

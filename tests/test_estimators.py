@@ -104,6 +104,13 @@ def test_places_finish_at_different_times_and_give_up_a_diverged_task():
     assert np.isfinite(optax.tree.norm(estimate.gradient))
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64])
+def test_evolution_refuses_weights_that_would_bias_it(dtype):
+    with pytest.raises(TypeError, match="float32 or float64"):
+        weights = optax.tree.cast(WEIGHTS, dtype)
+        estimators.evolution().estimate(UNROLL, weights, None, TASK[None], jax.random.key(0))
+
+
 def test_reptile_points_from_the_end_to_the_start():
     gradient = summed_over(1, estimators.reptile(), jax.random.key(0))
     end = advance(WEIGHTS, UNROLL.start(WEIGHTS, TASK), TASK, 0, HORIZON)[0]
@@ -182,6 +189,7 @@ def test_imaml_and_reptile_learn_where_to_start(preset, title, tmp_path):
         ({"adjoint.name": "implicit", "rule.name": "sgd"}, "needs a rule.proximal"),
         ({"estimator.name": "truncated", "estimator.window": 2}, "must divide"),
         ({"estimator.name": "evolution", "adjoint.name": "mixed"}, "uses adjoint.name"),
+        ({"estimator.name": "reptile", "rule.name": "sgd", "model.adapt": ("*/bias",)}, "only what adapts"),
         ({"estimator.sigma": 0.1}, "uses estimator.sigma"),
     ],
 )

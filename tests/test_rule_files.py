@@ -97,6 +97,9 @@ def test_what_cannot_be_saved_or_loaded_is_named(tmp_path):
     for attempt, message in [
         (lambda: save_rule(tmp_path / "rule", rules.fixed(optax.adam(0.1)), {}), "built-in"),
         (lambda: save_rule(tmp_path / "notes", ALL["pid"], {}), "not a saved rule"),
+        (lambda: save_rule(tmp_path / "rule", rules.pid(kd=optax.constant_schedule(1)), {}), "kd holds"),
+        (lambda: save_rule(tmp_path / "rule", rules.pid(kp=jnp.ones(3)), {}), "kp holds"),
+        (lambda: save_rule(tmp_path / "rule", ALL["lapid"], trained(ALL["shared"])), "this rule's init"),
         (lambda: load_rule(tmp_path / "notes"), "neither"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -7,12 +7,14 @@ from jax.custom_derivatives import SymbolicZero
 
 from lapid_jax.adjoints.base import Adjoint, Evaluated, Objective
 from lapid_jax.adjoints.unrolled import unrolled
-from lapid_jax.tracing import hoisted
+from lapid_jax.tracing import has_own_backward_pass, hoisted
 from lapid_jax.weights import PyTree
 
 
 def _gradient(objective: Objective, params: PyTree) -> Evaluated:
     pure, closed_over = hoisted(objective, params)
+    if has_own_backward_pass(pure, closed_over, params):
+        return jax.checkpoint(jax.value_and_grad(objective, has_aux=True), prevent_cse=False)(params)
 
     @jax.custom_vjp
     def evaluate(params: PyTree, closed_over: list[jax.Array]) -> Evaluated:
@@ -64,6 +66,7 @@ def mixed() -> Adjoint:
 
     It gains most on a model whose blocks are under `jax.checkpoint`, which then holds in the second derivative too.
     It recomputes each step's gradient, and the outer derivative cannot be taken in forward mode.
+    A loss with a `jax.custom_vjp` is recomputed in reverse mode instead, since its Hessian may not be symmetric.
 
     References:
         Kemaev et al., ICML 2025.

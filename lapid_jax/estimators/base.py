@@ -85,4 +85,4 @@ class Estimator(NamedTuple):
 
 def with_gradient(weights: PyTree, gradient: PyTree) -> jax.Array:
     """A surrogate with that gradient."""
-    return optax.tree.vdot(weights, jax.lax.stop_gradient(gradient))
+    return optax.tree.vdot(weights, jax.lax.stop_gradient(gradient)).real

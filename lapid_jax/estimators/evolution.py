@@ -8,7 +8,7 @@ import optax
 
 from lapid_jax.estimators.base import Estimator, Observed, Unroll, with_gradient
 from lapid_jax.settings import Setting, Traits, says
-from lapid_jax.weights import PyTree
+from lapid_jax.weights import PyTree, named_arrays
 
 Sigma = Annotated[float, Setting("The deviation of the noise on every meta-learned weight", low=1e-12)]
 NO_DERIVATIVES = ("adjoint.name", "rule.first_order")
@@ -16,6 +16,10 @@ NO_DERIVATIVES = ("adjoint.name", "rule.first_order")
 
 def opposed(weights: PyTree, noise: PyTree, sigma: float) -> PyTree:
     """The weights moved along the noise and against it, stacked, with no derivative."""
+    for name, leaf in named_arrays(weights).items():
+        # A narrower type rounds the noise away.
+        if (dtype := jnp.result_type(leaf)) not in (jnp.float32, jnp.float64):
+            raise TypeError(f"evolution strategies need float32 or float64 weights, and {name!r} is {dtype}")
     pair = jax.tree.map(lambda w, e: jnp.stack([w + sigma * e, w - sigma * e]), weights, noise)
     return jax.lax.stop_gradient(pair)
 

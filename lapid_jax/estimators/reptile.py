@@ -9,7 +9,7 @@ from lapid_jax.settings import Traits, says
 from lapid_jax.weights import PyTree
 
 
-@says(Traits(ignores=(*NO_DERIVATIVES, "train.multi_step_loss"), learns_rule=False))
+@says(Traits(ignores=(*NO_DERIVATIVES, "train.multi_step_loss"), learns_rule=False, learns_unadapted=False))
 def reptile() -> Estimator:
     """Takes the start less the end for the gradient of the parameters, which must be the inner state's first item.
 

@@ -58,6 +58,20 @@ class Progress:
             self.record["skipped_steps"] += skipped
 
 
+def _check_reach(config: ConfigDict, moving: Weights) -> None:
+    """Refuses to leave weights at their random start because no gradient reaches them."""
+    for table in (ADJOINTS, ESTIMATORS):
+        if not (name := config.get(table.section, {}).get("name")):
+            continue
+        traits, chosen = traits_of(table[name]), f"{table.section}.name={name}"
+        if jax.tree.leaves(moving["rule"]) and not traits.learns_rule:
+            raise UserError(f"{chosen} cannot train a learned rule; choose one such as sgd or pid")
+        if not (traits.learns_unadapted or "*" in config.model.adapt or config.model.init_from):
+            raise UserError(
+                f"{chosen} trains only what adapts: set model.adapt to '*', or give model.init_from"
+            )
+
+
 def _begin(config: ConfigDict, problem: Problem, outer: Outer, key: jax.Array) -> tuple[TrainState, Weights]:
     """The state before the first step, and the fixed weights."""
     start, weights = Start.read(config), problem.init(key)
@@ -69,11 +83,7 @@ def _begin(config: ConfigDict, problem: Problem, outer: Outer, key: jax.Array) -
     if not start.learn_init:
         names |= named_arrays(model | {"rule": None}).keys()
     moving, fixed = split(weights, names)
-    for table in (ADJOINTS, ESTIMATORS) if jax.tree.leaves(moving["rule"]) else ():
-        if (name := config.get(table.section, {}).get("name")) and not traits_of(table[name]).learns_rule:
-            raise UserError(
-                f"{table.section}.name={name} cannot train a learned rule; choose one such as sgd or pid"
-            )
+    _check_reach(config, moving)
     tasks = problem.tasks["train"]
     like = jax.eval_shape(lambda store: tasks.load(store, tasks.draw(key)), tasks.store)
     blank = jax.tree.map(lambda x: jnp.zeros((config.train.meta_batch, *x.shape), x.dtype), like)
