@@ -18,18 +18,20 @@ _LATE_KEYS_1: Stored = {
     "code": "",
     "backend": "auto",
     "data.warp": 0.0,
+    "episode.vary": False,
     "model.fixed": (),
     "rule.proximal": 0.0,
     "adjoint.name": "unrolled",
     "estimator.name": "exact",
     "train.ways": 0,
+    "train.folds": 1,
     "train.muon": 0.0,
     "train.log_spectra": False,
     "eval.views": 1,
     "eval.models": 0,
 }
 _RULE_KEYS_1: dict[str, Values] = {
-    "lapid": {"rule.shared": False},
+    "lapid": {"rule.shared": False, "rule.wide": False, "rule.leak": 0.0},
     "alfa": {"rule.weight_decay": 5e-6, "rule.detach": True},
     "modgrad": {"rule.context": 300, "rule.hidden": 64, "rule.context_limit": 0.0},
 }
@@ -40,6 +42,7 @@ def _config_1(stored: Values) -> Stored:
     values = _LATE_KEYS_1 | dict(_RULE_KEYS_1.get(stored["rule.name"], {})) | dict(stored)
     if values["model.name"] == "conv4":
         values.setdefault("model.activation", "leaky_relu")
+        values["model.readouts"] = ()
     elif values.get("model.activation") == "leaky_relu":  # It was passed to no other backbone.
         del values["model.activation"]
     values["model.filters"] = values["model.filters"] or _WIDTHS_1.get(values["model.name"], 0)

@@ -35,6 +35,7 @@ def _all_begin(prefix: str) -> object:
 _LAPID, _SGD = {"rule.name": "lapid"}, {"rule.name": "sgd"}
 _LEARNED_HEAD, _HEAD_ALONE = {"model.head": "learned"}, {"model.adapt": ("head/*",)}
 _FINETUNE = _SGD | {"rule.steps": 100, "eval.rates": (0.001, 0.003, 0.01, 0.03, 0.1)}
+_GENERATOR = "rule/generator/*"
 _SUPERVISED = {"problem": "supervised"}
 _PRETRAINING = _HEAD_ALONE | {
     "model.norm": "frozen",
@@ -90,6 +91,11 @@ METHODS = {
         _SGD | _LEARNED_HEAD | {"rule.steps": 10, "rule.learning_rate": 0.1},
     ),
     "lapid_random_init": Method("LA-PID + Random Init", _LAPID | {"train.learn_init": False}),
+    "lapid_constant": Method(
+        "LA-PID without its generator",
+        _LAPID | {"model.fixed": lambda patterns: _GENERATOR in patterns},
+        {"model.fixed": (_GENERATOR,)},
+    ),
     "lapid++": Method("LA-PID++", _LAPID | {"rule.accumulate": False}),
     "lapid_p": Method("LA-PID without I and D", _LAPID | {"rule.terms": "p"}),
     "lapid_no_d": Method("LA-PID without D", _LAPID | {"rule.terms": "pi"}),

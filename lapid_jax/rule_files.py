@@ -78,17 +78,19 @@ def _of_run(path: Path) -> optax.GradientTransformation:
     # The trainer is slow to import, and a saved rule does not need it.
     from lapid_jax.config import override
     from lapid_jax.learners.adaptation import Adaptation
+    from lapid_jax.learners.classifier import Classifier
     from lapid_jax.training import load_trained
 
     trained = load_trained(path)
-    adaptation = Adaptation.from_config(override(trained.config))
+    config = override(trained.config)
+    adaptation = Adaptation.from_config(config)
     params: dict[str, PyTree] = {
         name.removeprefix("best/0/"): x
         for name, x in trained.arrays.items()
         if name.startswith("best/0/backbone/")
     }
     if trained.record["seen"]["train"]:  # A classifier, whose head is made for each task.
-        params |= {"head/kernel": np.zeros((1, 1), np.float32), "head/bias": np.zeros(1, np.float32)}
+        params |= {f"head/{name}": x for name, x in Classifier.from_config(config).blank_head(1).items()}
     else:
         params = {name.removeprefix("backbone/"): x for name, x in params.items()}
     like = jax.eval_shape(lambda: adaptation.rule.init(jax.random.key(0), adaptation.adapted_part(params)))

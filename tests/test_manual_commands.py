@@ -67,6 +67,9 @@ def provide(word, finished_run):
             Path(shutil.make_archive("birds", "gztar", "birds")).rename(path)
         case "photos" | "many_classes":
             write_classes(path, [f"class{index}" for index in range(15)], count=6)
+        case "sources":
+            for seed, name in enumerate(["photos", "sketches"]):
+                write_classes(path / name, [f"{name}{index}" for index in range(15)], count=6, seed=seed)
         case "labelled" | "unsorted":
             write_classes(path, ["cat", "dog"], seed=len(word) + (word[0] == "u"))
         case "more":

@@ -67,10 +67,10 @@ def test_figures_show_the_runs_own_numbers(finished_run, tmp_path, drawn):
     )
     for curve, key in zip(drawn["training"][0].lines, ("accuracy", "val_accuracy"), strict=True):
         np.testing.assert_allclose(curve.get_xydata(), [(x["step"], 100 * x[key]) for x in log if key in x])
-    for term, axis in enumerate(drawn["gains-1"]):
-        np.testing.assert_allclose(
-            axis.images[0].get_array(), arrays["gains"][:, :, term].mean(0).T, rtol=1e-6
-        )
+    gains = arrays["gains"].transpose(2, 3, 1, 0)
+    expected = [*gains.mean(-1), *(100 * gains.std(-1) / gains.mean(-1))]
+    for values, axis in zip(expected, drawn["gains-1"], strict=True):
+        np.testing.assert_allclose(axis.images[0].get_array(), values, rtol=1e-5, atol=1e-4)
     np.testing.assert_array_equal(drawn["tsne"][0].collections[0].get_array(), arrays["labels"])
     assert {path.stem for path in tmp_path.glob("*.png")} == set(drawn)
 

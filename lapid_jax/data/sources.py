@@ -17,6 +17,7 @@ from lapid_jax.data.archives import Spool
 from lapid_jax.data.classes import Division, Found
 from lapid_jax.data.images import ImageShape, Picture, as_picture
 from lapid_jax.data.layout import Example
+from lapid_jax.data.mixture import mixed
 from lapid_jax.data.store import Split, cached_store
 from lapid_jax.data.tfds import DOWNLOADS, download
 from lapid_jax.data.tree import Tree, stamp
@@ -196,11 +197,60 @@ class Given(Source):
         )
 
 
+class Mixture(Source):
+    """Several sources. Each episode comes from one of them, and each keeps its own splits."""
+
+    def __init__(
+        self,
+        path: str,
+        sources: Annotated[
+            Sequence[str], Setting("Names of sources, or of class folders, in data.path", Change.EVALUATION)
+        ] = (),
+        weights: Annotated[
+            Sequence[float], Setting("How often each is drawn; none for equally", Change.EVALUATION, low=1e-6)
+        ] = (),
+    ) -> None:
+        if not sources or len(set(sources)) < len(sources) or "mixture" in sources:
+            raise UserError("a mixture needs data.sources: the names of other sources, each once")
+        if weights and len(weights) != len(sources):
+            raise UserError(f"data.weights needs a number for each of the {len(sources)} data.sources")
+        self._weights = dict(zip(sources, weights or [1.0] * len(sources), strict=True))
+        self._parts = {name: self._part(name, path) for name in sources}
+        self.overlaps_imagenet = any(part.overlaps_imagenet for part in self._parts.values())
+
+    @staticmethod
+    def _part(name: str, root: str) -> Source:
+        path = str(Path(root, name)) if root else ""
+        if name not in SOURCES:
+            return Folder(path)
+        if "path" not in SOURCES.arguments(name, ["data.path"]):
+            return _as_source(name, SOURCES[name]())
+        # A benchmark that is not there may have been prepared.
+        return _as_source(name, SOURCES[name](path=path if Path(path).expanduser().exists() else ""))
+
+    def check(self, workdir: Path, option: str) -> None:
+        for name, part in self._parts.items():
+            part.check(workdir, f"{option}, with {name} inside it")
+
+    def open(self, shape: ImageShape, division: Division) -> dict[str, Split]:
+        opened = {name: part.open(shape, division) for name, part in self._parts.items()}
+        self.official = {
+            split: [
+                label
+                for name, part in self._parts.items()
+                for label in part.official.get(split, opened[name][split].names)
+            ]
+            for split in classes.SPLITS
+        }
+        return mixed(opened, self._weights)
+
+
 SOURCES: Table[Source | Mapping[Any, Any]] = Table(
     "data",
     {
         "glyphs": Glyphs,
         "folder": Folder,
+        "mixture": Mixture,
         **{name: functools.partial(Benchmark, name) for name in classes.benchmarks()},
     },
 )
@@ -216,10 +266,13 @@ class Data(Group, section="data"):
     split_seed: int = setting(0, "Divides classes that come without splits", Change.EVALUATION, low=0)
 
 
+def _as_source(name: str, built: Source | Mapping[Any, Any]) -> Source:
+    return built if isinstance(built, Source) else Given(name, built)
+
+
 def source_of(config: ConfigDict) -> Source:
     """The source that a config chooses."""
-    built = SOURCES.build(config)
-    return built if isinstance(built, Source) else Given(config.data.name, built)
+    return _as_source(config.data.name, SOURCES.build(config))
 
 
 def check_source(config: ConfigDict, workdir: Path, option: str = _PATH_OPTION) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -42,12 +42,19 @@ class Split(NamedTuple):
     first: int = 0
     other_images: bool = False
     """Whether it is a mini-ImageNet of other images than the published one."""
+    origins: tuple[str, ...] = ()
+    """In a mixture, each class's source."""
+    weights: Mapping[str, float] = {}
+    """In a mixture, how often each source is drawn."""
 
     def without(self, names: Collection[str]) -> "Split":
         """The same split, less those classes."""
         kept = [index for index, name in enumerate(self.names) if name not in names]
         return self._replace(
-            names=[self.names[i] for i in kept], starts=self.starts[kept], counts=self.counts[kept]
+            names=[self.names[i] for i in kept],
+            starts=self.starts[kept],
+            counts=self.counts[kept],
+            origins=tuple(self.origins[i] for i in kept if self.origins),
         )
 
 

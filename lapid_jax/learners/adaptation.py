@@ -14,6 +14,7 @@ from lapid_jax import adjoints
 from lapid_jax.adjoints import Adjoint
 from lapid_jax.errors import UserError, some
 from lapid_jax.inner_loop import InnerStep, adapt
+from lapid_jax.models.heads import CONSTANTS
 from lapid_jax.rules import RULES, Rule
 from lapid_jax.rules.base import stepwise
 from lapid_jax.settings import Change, Group, Setting, Table, setting
@@ -112,7 +113,8 @@ class Adaptation:
 
     def adapts(self, name: str) -> bool:
         """Whether the inner loop changes that parameter."""
-        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
+        is_constant = name.startswith(f"head/{CONSTANTS}/")
+        return not is_constant and any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
 
     def adapted_part(self, params: Params) -> Params:
         """The tree that the rule sees."""

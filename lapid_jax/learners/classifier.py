@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import traverse_util
 from flax.errors import InvalidRngError
 from ml_collections import ConfigDict
@@ -21,7 +20,7 @@ from lapid_jax.estimators import Unroll
 from lapid_jax.inner_loop import InnerStep
 from lapid_jax.learners.adaptation import Adaptation, InnerLoop, InnerLoss
 from lapid_jax.models import BACKBONES, Backbone
-from lapid_jax.models.heads import HEADS, Head, balanced_loss
+from lapid_jax.models.heads import CONSTANTS, HEADS, Head, balanced_loss
 from lapid_jax.settings import Change, Group, setting
 from lapid_jax.weights import Params, PyTree, Weights
 
@@ -36,7 +35,7 @@ class Network(Group, section="model"):
         "support",
         "Whose statistics normalise a query",
         Change.EVALUATION,
-        choices=("support", "batch", "frozen"),
+        choices=("support", "batch", "frozen", "running"),
     )
 
 
@@ -58,7 +57,7 @@ def _nested(params: Params) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """Pure functions of weights `{"backbone", "head", "rule"}`, and `"stats"` if normalisation is frozen."""
+    """Pure functions of weights `{"backbone", "head", "rule"}`, and `"stats"` if normalisation uses stored ones."""
 
     backbone: Backbone
     head: Head
@@ -67,6 +66,8 @@ class Classifier:
     shape: ImageShape
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    masks: bool = False
+    """Whether a label with no example is ruled out, so that one program serves tasks of any ways."""
 
     @classmethod
     def from_config(cls, config: ConfigDict) -> "Classifier":
@@ -80,8 +81,10 @@ class Classifier:
         work = episode.ways * episode.shots * pixels.image_size**2 * InnerLoop.read(config).steps
         large = work > backbone.remat_above * backend.current().remat_factor
         adaptation = Adaptation.from_config(config, large)
+        head = HEADS[network.head]
+        head = head.for_groups(backbone.groups(pixels.image_size)) if head.for_groups else head
         return cls(
-            backbone, HEADS[network.head], network.norm, adaptation, pixels.shape, pixels.mean, pixels.std
+            backbone, head, network.norm, adaptation, pixels.shape, pixels.mean, pixels.std, episode.vary
         )
 
     def least_bytes(self, images: int) -> int:
@@ -99,18 +102,24 @@ class Classifier:
                 f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
             )
         # The rule sees a head of one class, so what it learns for the head broadcasts to any number.
-        one_class = {"kernel": features.T, "bias": features[:, 0]}
-        adapted = self.adaptation.adapted_part(_flat(variables["params"], optax.tree.zeros_like(one_class)))
+        adapted = self.adaptation.adapted_part(_flat(variables["params"], self.blank_head(features.shape[1])))
         weights = {
             "backbone": variables["params"],
             "head": self.head.init(head_key, features.shape[1], ways),
             "rule": self.adaptation.rule.init(rule_key, adapted),
         }
-        if self.norm == "frozen":
+        if self._stores:
             weights["stats"] = traverse_util.path_aware_map(
                 lambda path, value: jnp.full_like(value, path[-1] == "variance"), variables.get("stats", {})
             )
         return weights
+
+    def blank_head(self, width: int) -> Params:
+        """The layers of a head of one class."""
+        if self.head.for_groups:
+            groups = self.backbone.groups(self.shape.size) or {"kernel": width}
+            return {name: jnp.zeros((size, 1)) for name, size in groups.items()}
+        return {"kernel": jnp.zeros((width, 1)), "bias": jnp.zeros(1)}
 
     def prepare(self, images: jax.Array) -> PyTree:
         """From uint8 images to the backbone's input."""
@@ -141,7 +150,7 @@ class Classifier:
 
     def adapted_names(self, weights: Weights) -> list[str]:
         """The rule's layers, in its order."""
-        return sorted(filter(self.adaptation.adapts, _flat(weights["backbone"], {"kernel": 0, "bias": 0})))
+        return sorted(filter(self.adaptation.adapts, _flat(weights["backbone"], self.blank_head(1))))
 
     def _moving_stages(self, weights: Weights) -> range:
         """The stages from the first that the inner loop changes. Those before it are the trunk."""
@@ -176,8 +185,12 @@ class Classifier:
         trunk = self._trunk(weights, images, self._stored(weights))
         return self._fit(weights, trunk, labels, ways, probe, noise)
 
+    @property
+    def _stores(self) -> bool:
+        return self.norm in ("frozen", "running")
+
     def _stored(self, weights: Weights) -> PyTree:
-        return weights["stats"] if self.norm == "frozen" else None
+        return weights["stats"] if self._stores else None
 
     def _fit(
         self,
@@ -206,9 +219,13 @@ class Classifier:
 
         def loss(params: Params, _: None) -> tuple[jax.Array, PyTree]:
             features, stats = encode(_nested(params)["backbone"])
+            if self.head.loss:
+                return self.head.loss(_nested(params)["head"], features, one_hot), stats
             return balanced_loss(self.logits(weights, params, features), one_hot), stats
 
         head = self.head.start(weights["head"], encode(weights["backbone"])[0], one_hot)
+        if self.masks:
+            head = head | {CONSTANTS: head.get(CONSTANTS, {}) | {"present": one_hot.max(0)}}
         return _flat(weights["backbone"], head), loss
 
     def unroll(
@@ -244,7 +261,9 @@ class Classifier:
 
     def logits(self, weights: Weights, params: Params, features: jax.Array) -> jax.Array:
         """Class scores of features."""
-        return self.head.logits(weights["head"], _nested(params)["head"], features)
+        head = _nested(params)["head"]
+        logits = self.head.logits(weights["head"], head, features)
+        return jnp.where(head[CONSTANTS]["present"] > 0, logits, -1e4) if self.masks else logits
 
     def _query_encoder(
         self, weights: Weights, images: jax.Array, trunk_stats: PyTree, ways: int
@@ -274,7 +293,46 @@ class Classifier:
         """
         trunk = self._trunk(weights, task.support, self._stored(weights))
         encode = self._query_encoder(weights, task.query, trunk[1], ways)
+        return self._adapted_logits(weights, task, ways, every_step, trunk, encode)
 
+    def folded_logits(
+        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array, folds: int
+    ) -> tuple[jax.Array, PyTree]:
+        """For training a head alone: `query_logits` of each fold, and any statistics to store.
+
+        The images are encoded once. Each fold gives the support set's places to other images of the same classes.
+        """
+        if self._moving_stages(weights):
+            raise UserError(
+                "train.folds and model.norm=running encode each image once, so they need model.adapt=head/*"
+            )
+        if self.norm == "running":
+            features, stats = self._trunk(weights, jnp.concatenate([task.support, task.query]), None)
+            support, query = jnp.split(features, [len(task.support)])
+        else:
+            support, stats = self._trunk(weights, task.support, self._stored(weights))
+            query = self._trunk(weights, task.query, None if self.norm == "batch" else stats)[0]
+        by_class = jnp.hstack([x.reshape(ways, -1, x.shape[1]) for x in (support, query)])
+        shots, stride = len(support) // ways, by_class.shape[1] // folds
+
+        def of_fold(rolled: jax.Array) -> jax.Array:
+            support, query = (x.reshape(-1, x.shape[2]) for x in jnp.split(rolled, [shots], 1))
+            return self._adapted_logits(
+                weights, task, ways, every_step, (support, stats), lambda fitted: query
+            )
+
+        rolled = jnp.stack([jnp.roll(by_class, -fold * stride, 1) for fold in range(folds)])
+        return jax.vmap(of_fold, out_axes=1)(rolled), stats if self.norm == "running" else None
+
+    def _adapted_logits(
+        self,
+        weights: Weights,
+        task: Episode,
+        ways: int,
+        every_step: bool | jax.Array,
+        trunk: tuple[PyTree, PyTree],
+        encode: Callable[[Fitted], jax.Array],
+    ) -> jax.Array:
         def predict(fitted: Fitted) -> jax.Array:
             return self.logits(weights, fitted.params, encode(fitted))
 

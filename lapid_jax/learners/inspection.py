@@ -1,7 +1,7 @@
-"""Looks inside a classifier's inner loop, for the report's figures."""
+"""Looks inside a classifier's inner loop, for the log and the report's figures."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from lapid_jax.inner_loop import InnerStep
 from lapid_jax.learners.classifier import Classifier, Fitted
 from lapid_jax.weights import PyTree, Weights
 
-_GAIN_TASKS = 4
 _SPECTRUM_TASKS = 16
 _QUERIES = 200
 
@@ -25,30 +24,58 @@ def _tasks(split: Split, ways: int, shots: int, queries: int, count: int) -> Ite
     return (episodes.load(split.images, jax.device_get(draw(seed))) for seed in range(count))
 
 
-def features_and_gains(
-    classifier: Classifier, split: Split, ways: int, shots: int, weights: Weights
-) -> dict[str, np.ndarray]:
-    """One task's adapted query features, and the gains of several tasks if the rule generates them."""
-    queries = min(_QUERIES // ways + 1, int(split.counts.min()) - shots)
+class Inspector:
+    """Runs a classifier on a few fixed tasks. Its methods share one compiled program."""
 
-    @jax.jit
-    def look(weights: Weights, task: Episode) -> dict[str, PyTree]:
-        fitted, gains = classifier.fit(
-            weights,
-            task.support,
-            task.support_labels,
-            ways,
-            lambda _, step: optax.tree.get(step.state, "gains"),
+    def __init__(self, classifier: Classifier, ways: int, shots: int) -> None:
+        def report(fitted: Fitted, step: InnerStep) -> dict[str, jax.Array]:
+            found = {name: optax.tree.get(step.state, name) for name in ("gains", "saturation")}
+            return {name: value for name, value in found.items() if value is not None}
+
+        self._classifier, self._ways, self._shots = classifier, ways, shots
+        self._fit = jax.jit(
+            lambda weights, images, labels: classifier.fit(weights, images, labels, ways, report)
         )
-        return {"features": classifier.features(fitted, classifier.prepare(task.query)), "gains": gains}
 
-    tasks = _tasks(split, ways, shots, queries, _GAIN_TASKS)
-    first = jax.device_get(look(weights, next(tasks)))
-    arrays = {"features": first["features"], "labels": np.repeat(np.arange(ways), queries)}
-    if first["gains"] is not None and len(first["gains"]):
-        arrays["gains"] = np.stack([first["gains"], *(look(weights, task)["gains"] for task in tasks)])
-        arrays["layers"] = np.array(classifier.adapted_names(weights))
-    return arrays
+    def _reports(self, tasks: Sequence[Episode], weights: Weights) -> dict[str, np.ndarray]:
+        """What the rule's state says at each step of each task. Nothing, unless it generates gains."""
+        if not (self._classifier.adaptation.steps and jax.tree.leaves(weights["rule"])):
+            return {}
+        reports = (self._fit(weights, task.support, task.support_labels)[1] for task in tasks)
+        first = next(reports)
+        return jax.tree.map(lambda *rows: np.stack(rows), first, *reports) if first else {}
+
+    def response(self, tasks: Sequence[Episode], weights: Weights) -> dict[str, float]:
+        """Whether the generator responds to the task."""
+        reports = self._reports(tasks, weights)
+        if "gains" not in reports or not np.isfinite(reports["gains"]).all():
+            return {}
+        gains = reports["gains"]
+        line = {"gains/spread": float(spread(gains)[gains.any(0)].mean())}
+        return line | (
+            {"gains/saturation": float(reports["saturation"].mean())} if "saturation" in reports else {}
+        )
+
+    def arrays(self, split: Split, tasks: Sequence[Episode], weights: Weights) -> dict[str, np.ndarray]:
+        """One task's adapted query features, and the gains of `tasks` if the rule generates them."""
+        classifier, ways = self._classifier, self._ways
+        queries = min(_QUERIES // ways + 1, int(split.counts.min()) - self._shots)
+        task = next(_tasks(split, ways, self._shots, queries, 1))
+        fitted = self._fit(weights, task.support, task.support_labels)[0]
+        encode = jax.jit(lambda fitted, images: classifier.features(fitted, classifier.prepare(images)))
+        arrays = {
+            "features": np.asarray(encode(fitted, task.query)),
+            "labels": np.repeat(np.arange(ways), queries),
+        }
+        if (gains := self._reports(tasks, weights).get("gains")) is not None:
+            arrays |= {"gains": gains, "layers": np.array(classifier.adapted_names(weights))}
+        return arrays
+
+
+def spread(gains: np.ndarray) -> np.ndarray:
+    """Each gain's standard deviation between tasks, the first axis, as a share of its mean size."""
+    sizes = np.abs(gains).mean(0)
+    return gains.std(0) / np.where(sizes > 0, sizes, 1)
 
 
 def spectrum_watch(

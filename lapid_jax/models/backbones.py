@@ -6,13 +6,15 @@ from typing import Annotated
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from lapid_jax.kernels.convolution import Patches, patches
 from lapid_jax.kernels.pooling import max_pool, relu_overlapping_pool
 from lapid_jax.models.base import Backbone, Filters
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
+from lapid_jax.models.readouts import Readout, flattened, parse_readouts
 from lapid_jax.models.transformer import Dinov2
-from lapid_jax.settings import Setting, Table, Traits, says
+from lapid_jax.settings import Change, Setting, Table, Traits, says
 from lapid_jax.weights import PyTree
 
 
@@ -45,10 +47,17 @@ _NAMED_BY_DEPTH = Traits(ignores=("extra.depths", "extra.bottleneck"))
 
 
 class Conv4(_Staged):
-    """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation, flattened."""
+    """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation.
+
+    The features are the last block, flattened, or else the `readouts` side by side.
+    """
 
     filters: Filters = 48
     activation: Annotated[str, Setting("After each block", choices=("leaky_relu", "gelu"))] = "leaky_relu"
+    readouts: Annotated[
+        Sequence[str],
+        Setting("Features from any blocks: 3x2 is block 3, averaged on a 2×2 grid", Change.UNLEARNED),
+    ] = ()
     smallest_image = 16
     bytes_per_pixel = 600
     remat_above = 2**19
@@ -58,13 +67,29 @@ class Conv4(_Staged):
         return _FOUR_BLOCKS
 
     @nn.nowrap
-    def stage(self, name: str, x: PyTree) -> jax.Array:
+    def stage(self, name: str, x: PyTree) -> PyTree:
         layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)
-        return getattr(nn, self.activation)(layer(x))
+        activation = getattr(nn, self.activation)
+        if not self.readouts:
+            return activation(layer(x))
+        x, read = (x, {}) if name == _FOUR_BLOCKS[0] else x
+        y, block = activation(layer(x)), _FOUR_BLOCKS.index(name) + 1
+        wanted = [readout for readout in self._readouts() if readout.block == block]
+        return y, read | {readout.name: readout.of(y) for readout in wanted}
 
     @nn.nowrap
-    def summary(self, x: jax.Array) -> jax.Array:
-        return x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
+    def summary(self, x: PyTree) -> jax.Array:
+        if not self.readouts:
+            return flattened(x)
+        return jnp.hstack([x[1][readout.name] for readout in self._readouts()])
+
+    @nn.nowrap
+    def groups(self, image_size: int) -> dict[str, int]:
+        return {r.name: self.filters * min(r.grid, image_size >> r.block) ** 2 for r in self._readouts()}
+
+    @nn.nowrap
+    def _readouts(self) -> list[Readout]:
+        return parse_readouts(self.readouts, len(_FOUR_BLOCKS))
 
 
 class _Block12(nn.Module):

@@ -30,6 +30,11 @@ class Backbone(nn.Module):
         return images
 
     @nn.nowrap
+    def groups(self, image_size: int) -> dict[str, int]:
+        """The names and widths of the features' parts, in order, if they have parts that a head may weigh."""
+        return {}
+
+    @nn.nowrap
     def stages(self) -> list[str]:
         """How the parameter names of each stage begin. With several, `__call__` takes a range of them."""
         return [""]

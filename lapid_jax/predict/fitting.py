@@ -72,9 +72,11 @@ def of_run(source: str, labels: np.ndarray, ways: int) -> Model:
         raise UserError(f"{source} is a {config.problem} run, and does not classify images")
     as_trained = Classifier.from_config(config)
     model = trained.models(jax.eval_shape(lambda: as_trained.init(jax.random.key(0), config.episode.ways)))[0]
-    # Queries never share statistics. A head that does not start at the class means gives way to one that does:
-    # a learned one has fixed labels, and the steps from zero are sized for the class count of training.
-    new_head = not as_trained.head.starts_fitted
+    # Queries never share statistics. A head that suits only the tasks of its training gives way to the class means:
+    # a learned one has fixed labels, and plain steps from zero are sized for one class count.
+    new_head = not (as_trained.head.starts_fitted or as_trained.head.loss or as_trained.masks)
+    # The generator met tasks of few classes as padded ones.
+    padded = max(ways, config.train.get("ways") or config.episode.ways) if as_trained.masks else ways
     changes = {
         "rule.noise": 0,
         "model.norm": "support" if config.model.norm == "batch" else config.model.norm,
@@ -85,7 +87,7 @@ def of_run(source: str, labels: np.ndarray, ways: int) -> Model:
         model["head"] = classifier.head.init(jax.random.key(0), 0, ways)
     views = Views.read(config)
     size, channels = classifier.shape
-    adapt = _exact(lambda w, x, y: classifier.fit(w, views.of(x), views.labels(y), ways)[0])
+    adapt = _exact(lambda w, x, y: classifier.fit(w, views.of(x), views.labels(y), padded)[0])
     like = jax.ShapeDtypeStruct((len(labels), size, size, channels), np.uint8)
     needed = classifier.least_bytes(len(labels) * views.number)
     if needed <= memory.device_bytes(sharing=1):
@@ -98,7 +100,7 @@ def of_run(source: str, labels: np.ndarray, ways: int) -> Model:
 
     def probabilities(model: Weights, fitted: Fitted, images: jax.Array) -> jax.Array:
         features = classifier.features(fitted, classifier.prepare(views.of(images)))
-        return jax.nn.softmax(views.merge(classifier.logits(model, fitted.params, features)))
+        return jax.nn.softmax(views.merge(classifier.logits(model, fitted.params, features))[:, :ways])
 
     def fit(pixels: np.ndarray) -> OnImages:
         fitted = adapt(model, pixels, labels)

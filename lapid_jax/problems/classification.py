@@ -13,14 +13,14 @@ from lapid_jax import memory
 from lapid_jax.data import episodes
 from lapid_jax.data.augmentation import Augmentation
 from lapid_jax.data.classes import SPLITS
-from lapid_jax.data.episodes import Episode, Episodes
+from lapid_jax.data.episodes import UNUSED, Episode, Episodes
 from lapid_jax.data.images import Pixels
 from lapid_jax.data.sources import Data, Division, source_of
 from lapid_jax.data.store import Split, pooled
 from lapid_jax.errors import UserError
 from lapid_jax.learners.adaptation import Differentiation, InnerLoop, MultiStepLoss, blend_step_losses
 from lapid_jax.learners.classifier import Classifier, Network
-from lapid_jax.learners.inspection import features_and_gains, spectrum_watch
+from lapid_jax.learners.inspection import Inspector, spectrum_watch
 from lapid_jax.learners.views import Views
 from lapid_jax.models import BACKBONES
 from lapid_jax.models.heads import init_linear
@@ -33,6 +33,7 @@ from lapid_jax.settings import Change, Group, Traits, says, setting
 from lapid_jax.weights import Weights
 
 MAX_IMAGES_A_STEP = 250_000
+_INSPECTED_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class _Episodic(Group, section="train"):
         key="protocol",
     )
     ways: int = setting(0, "Classes of a training episode; 0 is episode.ways", low=0, high=1000)
+    folds: int = setting(
+        1, "Times that a training episode is divided into support and queries", low=1, high=100
+    )
     multi_step_loss: MultiStepLoss = 0.0
     log_spectra: bool = setting(False, "Log the spectra of inner gradients and updates", Change.FREELY)
 
@@ -59,13 +63,37 @@ _USES = (Data, Pixels, Augmentation, Episodes, Network, InnerLoop, Descent, _Epi
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     # A diverged task counts as wrong, whatever argmax makes of NaN.
-    return jnp.mean((logits.argmax(-1) == labels) & jnp.isfinite(logits).all(-1))
+    return jnp.mean((logits.argmax(-1) == labels) & jnp.isfinite(logits).all(-1), where=labels != UNUSED)
 
 
 def _nearest_pixels(task: Episode) -> jax.Array:
     support, query = (images.reshape(len(images), -1) / 255 - 0.5 for images in (task.support, task.query))
     closeness = 2 * jnp.dot(query, support.T, precision="highest") - jnp.sum(support * support, 1)
-    return jnp.mean(task.support_labels[closeness.argmax(1)] == task.query_labels)
+    nearest = jnp.where(task.support_labels == UNUSED, -jnp.inf, closeness).argmax(1)
+    return jnp.mean(task.support_labels[nearest] == task.query_labels, where=task.query_labels != UNUSED)
+
+
+def _check_settings(classifier: Classifier, settings: _Episodic, shape: Episodes, training: bool) -> None:
+    """Refuses settings that contradict each other."""
+    released, train_ways = settings.protocol == "released", settings.ways or shape.ways
+    faults = {
+        "the released protocol needs model.norm=batch; --preset released sets both": (
+            released and classifier.norm != "batch"
+        ),
+        "the released protocol has episodes of one shape, so it takes no episode.vary": released
+        and shape.vary,
+        "train.ways must be at least 2, or 0 for episode.ways": train_ways < 2,
+        "a learned head has a fixed number of classes, so it takes no train.ways or episode.vary": (
+            (train_ways != shape.ways or shape.vary) and not classifier.head.any_ways
+        ),
+        "with episode.vary, train.folds must be 1": training and shape.vary and settings.folds > 1,
+        "train.folds must be at most episode.shots + episode.queries": (
+            training and settings.folds > shape.shots + shape.queries
+        ),
+    }
+    for message, applies in faults.items():
+        if applies:
+            raise UserError(message)
 
 
 def _check_size(config: ConfigDict, classifier: Classifier, views: Views, training: bool) -> None:
@@ -94,14 +122,8 @@ def _episodic(
     )
     ways, train_ways, fade = shape.ways, settings.ways or shape.ways, settings.multi_step_loss
     released = settings.protocol == "released"
-    if released and classifier.norm != "batch":
-        raise UserError("the released protocol needs model.norm=batch; --preset released sets both")
-    if train_ways < 2:
-        raise UserError("train.ways must be at least 2, or 0 for episode.ways")
-    if train_ways != ways and not classifier.head.any_ways:
-        raise UserError(
-            "a learned head has a fixed number of classes, so train.ways cannot differ from episode.ways"
-        )
+    encodes_once = settings.folds > 1 or classifier.norm == "running"
+    _check_settings(classifier, settings, shape, training="train" in drawn)
     _check_size(config, classifier, views, training="train" in drawn)
     source = source_of(config)
     data = source.open(classifier.shape, Division(Data.read(config).split_seed, ways))
@@ -119,9 +141,10 @@ def _episodic(
         rotations = augmentation.rotations and name == "train"
 
         def draw(key: jax.Array) -> Episode:
-            return episodes.draw_episode(
+            drawn = episodes.draw_episode(
                 key, usable[name], count, shape.shots, shape.queries, rotations, released
             )
+            return episodes.thinned(drawn) if shape.vary else drawn
 
         return Tasks(draw, usable[name].images, episodes.load)
 
@@ -135,15 +158,33 @@ def _episodic(
 
     def judge(logits: jax.Array, task: Episode) -> tuple[jax.Array, Outcome]:
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways))
-        return losses.mean(), Outcome(_accuracy(logits, task.query_labels))
+        return losses.mean(where=task.query_labels != UNUSED), Outcome(_accuracy(logits, task.query_labels))
 
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
         every_step = fade > 0 and jnp.less(progress, fade)
-        logits = classifier.query_logits(weights, augmentation.of(task), train_ways, every_step)
+        varied, stats = augmentation.of(task), None
+        if encodes_once:
+            logits, stats = classifier.folded_logits(weights, varied, train_ways, every_step, settings.folds)
+        else:
+            logits = classifier.query_logits(weights, varied, train_ways, every_step)
         losses, outcomes = jax.vmap(judge, (0, None))(logits, task)
-        return blend_step_losses(losses, progress, fade), Outcome(outcomes.metric[-1])
+        return blend_step_losses(losses, progress, fade), Outcome(outcomes.metric[-1], stats)
 
-    watched = settings.log_spectra and classifier.adaptation.steps
+    @functools.cache
+    def inspected(name: str) -> list[Episode]:
+        draw = jax.jit(lambda seed: tasks(name).draw(jax.random.key(seed)))
+        return [
+            episodes.load(usable[name].images, jax.device_get(draw(seed))) for seed in range(_INSPECTED_TASKS)
+        ]
+
+    def watch(weights: Weights) -> dict[str, float]:
+        return inspector.response(inspected("val"), weights) | (spectra(weights) if spectra else {})
+
+    inspector, logs_spectra = (
+        Inspector(classifier, ways, shape.shots),
+        settings.log_spectra and classifier.adaptation.steps,
+    )
+    spectra = spectrum_watch(classifier, data["train"], ways, shape.shots) if logs_spectra else None
     scored, whole = usable[scored_split], data[scored_split]
     problem = Problem(
         metric="accuracy",
@@ -155,8 +196,8 @@ def _episodic(
         validation_outputs=functools.partial(outputs, views=Views()),
         score=lambda logits, task: _accuracy(logits, task.query_labels),
         references={"pixel_nearest_neighbour": _nearest_pixels},
-        inspect=functools.partial(features_and_gains, classifier, scored, ways, shape.shots),
-        watch=spectrum_watch(classifier, data["train"], ways, shape.shots) if watched else None,
+        inspect=lambda weights: inspector.arrays(scored, inspected(scored_split), weights),
+        watch=watch,
         protocol={
             "name": settings.protocol,
             **vars(shape),
@@ -175,9 +216,9 @@ def _episodic(
         classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
         digest=data["train"].digest + data["val"].digest,
         ensemble=5 if released else 1,
-        unroll=classifier.unroll(train_ways, augmentation.of, judge),
+        unroll=None if encodes_once else classifier.unroll(train_ways, augmentation.of, judge),
         recomputes=classifier.adaptation.remat,
-        fixed=("stats/*",),
+        fixed=() if classifier.norm == "running" else ("stats/*",),
         backbone=BACKBONES.title(config),
     )
     return problem, classifier, data["train"]
@@ -193,14 +234,19 @@ def classification(config: ConfigDict, seen: Seen | None = None, splits: Collect
     return _episodic(config, seen or {}, splits, splits)[0]
 
 
-@says(Traits(uses=(*_USES, _Batches), ignores=("train.ways", "train.multi_step_loss", "rule.first_order")))
+@says(
+    Traits(
+        uses=(*_USES, _Batches),
+        ignores=("train.ways", "train.folds", "train.multi_step_loss", "rule.first_order"),
+    )
+)
 def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = SPLITS) -> Problem:
     """Ordinary classification of all training classes, validated and tested on episodes."""
     episodic, classifier, train = _episodic(config, seen or {}, splits, set(splits) - {"train"})
     augmentation = Augmentation.read(config)
-    if augmentation.rotations or not classifier.head.any_ways:
+    if augmentation.rotations or not classifier.head.any_ways or classifier.head.for_groups:
         raise UserError(
-            "supervised training needs data.rotations=false, and a model.head other than 'learned'"
+            "supervised training needs data.rotations=false, and a model.head other than 'learned' or 'least_squares'"
         )
 
     def init(key: jax.Array) -> Weights:

@@ -14,6 +14,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from lapid_jax import run_folder
 from lapid_jax.errors import UserError
+from lapid_jax.learners.inspection import spread
 from lapid_jax.report.drawing import panels
 from lapid_jax.report.rows import Row
 from lapid_jax.report.summary import protocol_label
@@ -170,12 +171,15 @@ def _tsne(path: Path, runs: list[tuple[Row, Arrays]]) -> None:
 
 
 def _gains(path: Path, row: Row, arrays: Arrays) -> None:
-    gains, layers = arrays["gains"].mean(0), [name.removeprefix("backbone/") for name in arrays["layers"]]
-    with panels(path, 3, 3, (3.8, 1.6 + 0.2 * len(layers))) as axes:
-        axes[0].figure.suptitle(f"{_label(row)}: mean gains over {len(arrays['gains'])} tasks; {_title(row)}")
-        for term, axis in enumerate(axes):
-            image = axis.imshow(gains[:, term].T, aspect="auto", vmin=0, vmax=gains[:, term].max() or 1)
-            axis.set(title=f"K_{'PID'[term]}", xlabel="inner step")
+    gains, layers = arrays["gains"], [name.removeprefix("backbone/") for name in arrays["layers"]]
+    views = {"mean": gains.mean(0), "spread between tasks, %": 100 * spread(gains)}
+    cells = [(view, term) for view in views for term in range(3)]
+    with panels(path, len(cells), 3, (3.8, 1.6 + 0.2 * len(layers))) as axes:
+        axes[0].figure.suptitle(f"{_label(row)}: gains over {len(gains)} tasks; {_title(row)}")
+        for (view, term), axis in zip(cells, axes, strict=True):
+            values = views[view][:, term]
+            image = axis.imshow(values.T, aspect="auto", vmin=0, vmax=values.max() or 1)
+            axis.set(title=f"K_{'PID'[term]}: {view}", xlabel="inner step")
             axis.set_yticks(range(len(layers)), layers if term == 0 else [""] * len(layers))
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
             axis.figure.colorbar(image)

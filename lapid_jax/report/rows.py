@@ -64,7 +64,10 @@ class Row(NamedTuple):
     @property
     def published(self) -> float | None:
         """The LA-PID paper's figure for this cell, as a fraction."""
-        figure = PUBLISHED.get(self.cell) if self.first["protocol"]["split"] == "test" else None
+        protocol = self.first["protocol"]
+        figure = (
+            PUBLISHED.get(self.cell) if protocol["split"] == "test" and not protocol.get("vary") else None
+        )
         return None if figure is None else figure / 100
 
     @property

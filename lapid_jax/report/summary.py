@@ -16,7 +16,7 @@ def format_score(metric: str, value: float | None, interval: float | None = None
 def shape_label(protocol: Values) -> str:
     """Such as `5-way 1-shot`."""
     ways = f"{protocol['ways']}-way " if "ways" in protocol else ""
-    return f"{ways}{protocol['shots']}-shot"
+    return f"{'up to ' if protocol.get('vary') else ''}{ways}{protocol['shots']}-shot"
 
 
 def protocol_label(protocol: Values) -> str:

@@ -19,8 +19,9 @@ from lapid_jax.weights import PyTree
 # Keeps logs and roots, and their derivatives, finite at a constant layer or a zero gradient.
 _FLOOR = 1e-10
 _SHARED_WIDTH, _SHARED_EXTRAS = 32, 3
-# With no table to tell layers apart, a shared generator needs more than a factor of two: this is its logarithm's bound.
-_SHARED_RANGE = 3.0
+# The bound on the logarithm of a wide factor.
+_WIDE_RANGE = 3.0
+_SATURATED = 0.9
 
 
 def _log_size(mean_square: jax.Array) -> jax.Array:
@@ -31,6 +32,15 @@ def _log_size(mean_square: jax.Array) -> jax.Array:
 def _cosine(layers: Packing, a: jax.Array, b: jax.Array) -> jax.Array:
     size_a, size_b = (jax.lax.rsqrt(layers.mean(x * x) + _FLOOR) for x in (a, b))
     return layers.mean(a * b) * size_a * size_b
+
+
+def _log_norm(layers: Packing, x: jax.Array) -> jax.Array:
+    return jnp.log(layers.total(x * x) + _FLOOR) / 2
+
+
+def _contrast(values: jax.Array) -> jax.Array:
+    """Each layer's value against the others', so that what all tasks share cancels."""
+    return values - values.mean()
 
 
 class _Step(NamedTuple):
@@ -49,6 +59,10 @@ INPUTS: dict[str, Callable[[Packing, _Step], jax.Array]] = {
     "gradient_mean": lambda layers, step: layers.mean(step.grad),
     "gradient_log_size": lambda layers, step: _log_size(layers.mean(step.grad * step.grad)),
     "gradient_cosine": lambda layers, step: _cosine(layers, step.grad, step.previous),
+    "gradient_contrast": lambda layers, step: 2 * _contrast(_log_norm(layers, step.grad)),
+    "gradient_log_norm": lambda layers, step: _log_norm(layers, step.grad) / 2 + 1,
+    "weight_cosine": lambda layers, step: _cosine(layers, step.grad, step.weight),
+    "weight_norm": lambda layers, step: jnp.arcsinh(jnp.exp(_log_norm(layers, step.weight))),
     # Like a logarithm, for a loss of either sign.
     "loss": lambda layers, step: jnp.arcsinh(step.loss),
 }
@@ -70,16 +84,30 @@ class LaPidState(NamedTuple):
     """The controller's state, with all layers packed into one matrix."""
     gains: jax.Array
     """The last step's `K_P, K_I, K_D`, of shape `(3, layers)`, for probes."""
+    saturation: jax.Array
+    """The share of that step's factors that were near a bound, where the generator no longer responds."""
 
 
-def _shared_factors(generator: PyTree, seen: jax.Array, grads: PyTree, step: jax.Array) -> jax.Array:
-    """Each layer's factors, from its own statistics, their mean over all layers, its shape and the step."""
+def _sigmoid(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Factors, and where in their range they lie, from −1 to 1."""
+    factors = 2 * jax.nn.sigmoid(outputs)
+    return factors, factors - 1
+
+
+def _wide(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same for factors from a twentieth to twenty."""
+    places = jnp.tanh(outputs / _WIDE_RANGE)
+    return jnp.exp(_WIDE_RANGE * places), places
+
+
+def _shared_outputs(generator: PyTree, seen: jax.Array, grads: PyTree, step: jax.Array) -> jax.Array:
+    """Each layer's outputs, from its own statistics, their mean over all layers, its shape and the step."""
     own = jnp.arcsinh(seen.T)  # Another model's statistics may be of any size.
     shapes = np.array([(0.1 * np.log(max(jnp.size(x), 1)), jnp.ndim(x) > 1) for x in jax.tree.leaves(grads)])
     # The step enters in a form that settles, so that steps past the trained ones meet nothing new.
     common = jnp.append(own.mean(0), 1 / (1 + step))
     features = jnp.hstack([own, shapes.astype(own.dtype), jnp.broadcast_to(common, (len(own), len(common)))])
-    return jnp.exp(_SHARED_RANGE * jnp.tanh(base.apply_network(generator, features) / _SHARED_RANGE)).T
+    return base.apply_network(generator, features).T
 
 
 @base.savable
@@ -96,6 +124,12 @@ def lapid(
     shared: Annotated[
         bool, Setting("One generator for all layers, which fits any model and any steps")
     ] = False,
+    wide: Annotated[
+        bool, Setting("Factors from 1/20 to 20, which do not saturate, in place of 0 to 2")
+    ] = False,
+    leak: Annotated[
+        float, Setting("If positive, where a generated weight decay starts", low=0, high=1)
+    ] = 0.0,
 ) -> base.Rule:
     """LA-PID: `gain = base[step, layer] × 2·sigmoid(network(statistics))[layer]`.
 
@@ -103,8 +137,12 @@ def lapid(
     the last. Its `update` needs `params`, and for the input `"loss"` the extra argument `value`, which
     `adapt` gives. Its state holds the last step's `gains`.
 
-    With `shared`, `base` is one number a term, and one network reads each layer's own statistics and a summary of
-    the rest. That rule fits any model. Otherwise it takes only the layers that `init` saw, by name.
+    With `wide`, the factor is `exp(3·tanh(output / 3))`, and the output is divided by the root of the network's
+    width. With `leak`, a fourth gain of the same form shrinks the weights at each step.
+
+    With `shared`, the factor is wide, `base` is one number a term, and one network reads each layer's own
+    statistics and a summary of the rest. That rule fits any model. Otherwise it takes only the layers that `init`
+    saw, by name.
 
     References:
         Yu et al., Enabling Few-Shot Learning with PID Control: A Layer Adaptive Optimizer, ICML 2024.
@@ -114,9 +152,12 @@ def lapid(
     scaled = [position for position, index in enumerate(used) if "pid"[index] in generated]
     if not set(terms + generated) <= set("pid") or not scaled or not statistics:
         raise UserError("lapid needs an input, and `terms` and `generated` must share a letter of 'pid'")
+    rates = [learning_rate] * len(used)
+    if leak:
+        scaled.append(len(rates))
+        rates.append(leak)
 
     def init(key: jax.Array, params: PyTree) -> PyTree:
-        rates = [learning_rate] * len(used)
         if shared:
             generator = base.init_network(
                 key, 2 * len(statistics) + _SHARED_EXTRAS, _SHARED_WIDTH, len(scaled)
@@ -134,7 +175,9 @@ def lapid(
         def init_state(params: PyTree) -> LaPidState:
             no_gains = jnp.zeros((3, len(jax.tree.leaves(params))), learned["log_base"].dtype)
             return LaPidState(
-                scale_by_pid(accumulate=accumulate).init(Packing(params).pack(params)), no_gains
+                scale_by_pid(accumulate=accumulate).init(Packing(params).pack(params)),
+                no_gains,
+                no_gains[0, 0],
             )
 
         def update(
@@ -155,17 +198,24 @@ def lapid(
                 [jnp.broadcast_to(measure(layers, step), layers.count) for measure in statistics]
             )
             if shared:
-                factors = _shared_factors(learned["generator"], seen, grads, state.pid.count)
+                factors, places = _wide(_shared_outputs(learned["generator"], seen, grads, state.pid.count))
             else:
-                factors = 2 * jax.nn.sigmoid(base.apply_network(learned["generator"], seen.ravel()))
-            rates = jnp.exp(base.row(learned["log_base"], state.pid.count))
-            rows = list(jnp.broadcast_to(rates, (len(used), layers.count)))
+                outputs = base.apply_network(learned["generator"], seen.ravel())
+                # Adam moves a sum over many units far faster than it moves the table.
+                factors, places = _wide(outputs / seen.size**0.5) if wide else _sigmoid(outputs)
+            table = jnp.exp(base.row(learned["log_base"], state.pid.count))
+            rows = list(jnp.broadcast_to(table, (len(rates), layers.count)))
             for position, factor in zip(scaled, factors.reshape(len(scaled), -1), strict=True):
                 rows[position] *= factor
             gains = jnp.stack([rows[used.index(i)] if i in used else 0 * rows[0] for i in range(3)])
             kp, ki, kd = layers.spread(-gains)
             updates, pid = scale_by_pid(kp, ki, kd, decay, accumulate=accumulate).update(step.grad, state.pid)
-            return layers.unpack(updates), LaPidState(pid, gains.astype(state.gains.dtype))
+            if leak:
+                updates += (
+                    layers.spread(jnp.expm1(-rows[-1])) * step.weight
+                )  # Never past zero, however large.
+            reported = gains, jnp.mean(jnp.abs(places) > _SATURATED)
+            return layers.unpack(updates), LaPidState(pid, *(x.astype(state.gains.dtype) for x in reported))
 
         tx = optax.GradientTransformationExtraArgs(init_state, update)
         return tx if shared else on_named(learned["layers"], tx)

@@ -57,10 +57,13 @@ class Packing:
         leaves = [_like(part, leaf) for part, leaf in parts]
         return jax.tree.unflatten(self._structure, leaves)
 
+    def total(self, matrix: jax.Array) -> jax.Array:
+        """Each layer's sum. The matrix must be zero where it is padded."""
+        return jnp.dot(self._membership, matrix.sum(1), precision="highest")
+
     def mean(self, matrix: jax.Array) -> jax.Array:
-        """Each layer's mean. The matrix must be zero where it is padded."""
-        totals = jnp.dot(self._membership, matrix.sum(1), precision="highest")
-        return totals / np.maximum(self._sizes, 1).astype(self._dtype)
+        """Each layer's mean."""
+        return self.total(matrix) / np.maximum(self._sizes, 1).astype(self._dtype)
 
     def spread(self, values: jax.Array) -> jax.Array:
         """Turns a last axis with a value for each layer into columns that broadcast against the matrix."""

@@ -53,7 +53,10 @@ def load_origin(config: ConfigDict) -> Origin:
         log.warning("%s is unfinished, at step %d of %d", source, reached, trained.config.train.steps)
     changed, keys = differences(trained.config, config), declarations(config)
     of_backbone = BACKBONES.own_keys(backbone, keys) if backbone in BACKBONES else {}
-    for key in ("model.name", *of_backbone):
+    for key in (
+        "model.name",
+        *(k for k, entry in of_backbone.items() if entry.setting.change is not Change.UNLEARNED),
+    ):
         if key in changed:
             raise UserError(f"{source} needs {key}={changed[key][0]}")
     of_rule = RULES.own_keys(config.rule.name, keys)
@@ -72,7 +75,7 @@ def warm_start(fresh: Weights, origin: Origin) -> tuple[Weights, list[str]]:
         stored = {name for name in origin.arrays if name.partition("/")[0] == part}
         wanted = set(named_arrays({part: fresh[part]}))
         if part == "stats" and wanted and not stored:
-            raise UserError("model.init_from has no stored statistics, which model.norm=frozen needs")
+            raise UserError("model.init_from has no stored statistics, which this model.norm needs")
         try:
             if part == "rule" and stored and origin.other_rule:
                 raise UserError(f"it was learned with another {origin.other_rule}")
