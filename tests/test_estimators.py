@@ -175,6 +175,8 @@ def test_imaml_and_reptile_learn_where_to_start(preset, title, tmp_path):
             "train.meta_batch": 5,
             "eval.episodes": 100,
         }
+        if preset == "imaml":  # Such small steps come near the minimum only under a stronger pull.
+            changes["rule.proximal"] = 2.0
         return train(load_config("sinusoid", changes, [preset]), tmp_path / str(steps))
 
     trained = score(2000)

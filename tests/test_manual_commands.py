@@ -33,7 +33,7 @@ PRINTED = {
     "config": r"train.steps=\d+ +# |\| `train.steps` ",
     "prepare": "test: 20 classes",
     "report": r"\| Task ",
-    "predict": r"cat +[\d.]+ +unsorted/cat/|wrote 6 predictions",
+    "predict": r"cat +[\d.]+ +(unsorted|more)/cat/|wrote 6 predictions",
 }
 
 

@@ -33,7 +33,8 @@ def test_a_short_run_learns_and_reports(rule, tmp_path, drawn):
             "train.steps": 3000,
             "train.meta_batch": 8,
             "eval.episodes": 100,
-        },
+        }
+        | ({"rule.context": 30, "rule.hidden": 8} if rule == "modgrad" else {}),
     )
     results = train(config, tmp_path)
     assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 3

@@ -131,6 +131,10 @@ def test_a_report_pairs_only_rows_that_met_the_same_episodes(finished_run, tmp_p
         ("c", {"rule.name": "sgd", "eval.seed": 1}, 0),
     ]:
         variant(finished_run, tmp_path / name, changes, 0.5 + gain, episode_scores=list(scores + gain))
+    protocol = run_folder.read_json(finished_run / "results.json")["protocol"]
+    for rule, other in [("pid", {"vary": True}), ("meta_sgd", {"source_weights": [1, 2]})]:
+        more = {"episode_scores": list(scores), "protocol": protocol | other}
+        variant(finished_run, tmp_path / rule, {"rule.name": rule}, 0.5, **more)
 
     def paired(*options):
         assert cli.main(["report", str(tmp_path), *options]) == 0
@@ -143,6 +147,8 @@ def test_a_report_pairs_only_rows_that_met_the_same_episodes(finished_run, tmp_p
         "LA-PID": none,
         "ALFA": ("2.00 ± 0.00", "LA-PID (a0), over episodes and seeds"),
         "MAML": none,
+        "PID, fixed gains": none,
+        "Meta-SGD": none,
     }
     assert paired("--against", str(tmp_path / "b1"))["LA-PID"][0] == "−2.00 ± 0.00"
 

@@ -337,7 +337,7 @@ def test_a_folder_from_another_domain_is_scored_whole(count, copied_run, tmp_pat
 def test_work_is_sliced_and_recomputed_until_it_fits(tmp_path, monkeypatch, caplog):
     """The machine here has a byte less than each plan needs, until the third."""
     config, planned, real = (
-        tiny({"train.steps": 2, "backend": "accelerator", "rule.steps": 5}),
+        tiny({"train.steps": 2, "backend": "accelerator", "rule.steps": 5, "rule.name": "sgd"}),
         [],
         memory.planned_bytes,
     )

@@ -11,6 +11,8 @@ from test_classifier import problem_and_task
 from lapid_jax import adapt, load_rule, rules, run_folder
 from lapid_jax.data import episodes
 from lapid_jax.data.episodes import UNUSED
+from lapid_jax.data.images import Pixels
+from lapid_jax.data.sources import Division, source_of
 from lapid_jax.errors import UserError
 from lapid_jax.learners.classifier import Classifier
 from lapid_jax.models import Conv4
@@ -159,6 +161,33 @@ def test_each_episode_comes_from_one_source_as_often_as_its_weight_says(mixture)
     drawn = jax.jit(jax.vmap(tasks.draw))(jax.random.split(jax.random.key(0), 2000))
     is_glyph = np.hstack([drawn.support, drawn.query]) < len(glyphs)
     assert (is_glyph.all(1) == is_glyph.any(1)).all() and is_glyph.mean() == pytest.approx(0.75, abs=0.03)
+    batches = PROBLEMS["supervised"](tiny(mixture, ["pretrain"])).tasks["train"]
+    rows = jax.jit(jax.vmap(batches.draw))(jax.random.split(jax.random.key(0), 100)).support
+    assert np.mean(rows < len(glyphs)) == pytest.approx(0.75, abs=0.03)
+
+
+def test_a_class_that_one_source_trains_on_is_scored_in_no_other(tmp_path):
+    for name, count in (("few", 30), ("many", 90)):
+        write_classes(tmp_path / name, [f"class {n}" for n in range(count)], seed=count)
+    config = tiny(
+        {"data.name": "mixture", "data.path": str(tmp_path), "data.sources": "many,few", "episode.ways": 2}
+    )
+    data = source_of(config).open(Pixels.read(config).shape, Division(0, 2))
+    seen = {*data["train"].names, *data["val"].names}
+    left_out = sum(name in seen for name in data["test"].names)
+    protocol = PROBLEMS["classification"](config, splits=("train",)).protocol
+    assert protocol["seen_classes_left_out"] == left_out > 0
+
+
+@pytest.mark.parametrize("head", ["cosine", "prototype"])
+def test_a_rule_sees_nothing_of_an_unused_class(head):
+    changes = {"episode.vary": True, "model.head": head, "model.adapt": "head/*", "model.filters": 3}
+    _, weights, task = problem_and_task(changes)
+    fit = Classifier.from_config(tiny(changes)).fit
+    seen = jax.jit(
+        lambda: fit(weights, task.support, np.array([0, 1, -1]), 3, lambda _, step: step.params)[1]
+    )()
+    assert all(not layer[..., 2].any() and layer[..., :2].any() for layer in seen.values())
 
 
 @pytest.mark.parametrize(
@@ -170,6 +199,7 @@ def test_each_episode_comes_from_one_source_as_often_as_its_weight_says(mixture)
         ({"train.ways": 12}, "colours has 9 classes in the train split"),
         ({"episode.vary": True, "train.folds": 2}, "train.folds must be 1"),
         ({"episode.vary": True, "model.head": "learned"}, "learned head"),
+        ({"model.norm": "running"}, "one source's statistics"),
         ({"train.folds": 4}, "at most episode.shots"),
         ({"train.folds": 2}, "model.adapt=head"),
         ({"model.readouts": "5x1"}, "block from 1 to 4"),
@@ -182,7 +212,7 @@ def test_what_cannot_work_is_named(mixture, changes, message):
 
 
 def test_a_run_on_mixed_tasks_predicts_as_it_was_trained(mixture, tmp_path):
-    config = tiny(mixture | SQUARES | {"episode.vary": True, "episode.shots": 2, "model.norm": "running"})
+    config = tiny(mixture | SQUARES | {"episode.vary": True, "episode.shots": 2})
     results = train(config, tmp_path)
     assert results["per_step"][-1] > results["per_step"][0] + 0.2 and "up to 3-way 2-shot" in describe(
         results
@@ -196,7 +226,7 @@ def test_a_run_on_mixed_tasks_predicts_as_it_was_trained(mixture, tmp_path):
     weights = load_trained(tmp_path).models(jax.eval_shape(problem.init, jax.random.key(0)))[0]
     tasks = problem.tasks["test"]
     task = episodes.load(tasks.store, jax.jit(tasks.draw)(jax.random.key(0)))
-    task = task._replace(support_labels=np.array([0, 0, 1, -1, -1, -1]))
+    task = task._replace(support=task.support[[0, 1, 2] * 2], support_labels=np.array([0, 0, 1, -1, -1, -1]))
     expected = jax.nn.softmax(jax.jit(lambda: problem.outputs(weights, task, False))()[0])[:, :2]
     predicted = fitting.of_run(str(tmp_path), np.array([0, 0, 1]), 2).fit(task.support[:3])(task.query)
     np.testing.assert_allclose(predicted, expected, atol=1e-4)

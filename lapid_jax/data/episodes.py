@@ -150,7 +150,11 @@ def thinned(episode: Episode) -> Episode:
 def draw_batch(key: jax.Array, split: Split, size: int) -> Episode:
     """An ordinary mini-batch over all classes, as an episode with no queries."""
     class_key, image_key, noise_key = jax.random.split(key, 3)
-    labels = jax.random.randint(class_key, (size,), 0, len(split.names))
+    if split.weights:
+        shares = [split.weights[source] / split.origins.count(source) for source in split.origins]
+        labels = jax.random.categorical(class_key, np.log(shares), shape=(size,))
+    else:
+        labels = jax.random.randint(class_key, (size,), 0, len(split.names))
     offsets = jax.random.randint(image_key, (size,), 0, jnp.asarray(split.counts)[labels])
     rows = jnp.asarray(split.starts)[labels] + offsets
     return Episode(

@@ -225,7 +225,10 @@ class Classifier:
 
         head = self.head.start(weights["head"], encode(weights["backbone"])[0], one_hot)
         if self.masks:
-            head = head | {CONSTANTS: head.get(CONSTANTS, {}) | {"present": one_hot.max(0)}}
+            # A head's own mask, a huge bias, would swamp what a generator reads.
+            present = one_hot.max(0)
+            layers = {name: layer * present for name, layer in head.items() if name != CONSTANTS}
+            head = layers | {CONSTANTS: head.get(CONSTANTS, {}) | {"present": present}}
         return _flat(weights["backbone"], head), loss
 
     def unroll(

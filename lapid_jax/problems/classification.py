@@ -127,13 +127,20 @@ def _episodic(
     _check_size(config, classifier, views, training="train" in drawn)
     source = source_of(config)
     data = source.open(classifier.shape, Division(Data.read(config).split_seed, ways))
+    if "train" in splits and classifier.norm == "running" and len(data["train"].weights) > 1:
+        raise UserError(
+            "model.norm=running stores one source's statistics; for a mixture use model.norm=support"
+        )
     trained_on, chosen_on = set(seen.get("train", ())), set(seen.get("val", ()))
     if source.splits_are_ours and "train" not in splits and not trained_on >= set(data["train"].names):
         # The weights were trained on other data, so only classes that validate here need holding back.
         data["test"] = pooled([data[name] for name in SPLITS if name == "test" or name not in splits])
+    listed = source.official or {name: split.names for name, split in data.items()}
+    classes = {name: [*data[name].names, *listed[name]] for name in ("train", "val")}
+    if "train" in splits:  # In a mixture, one source may train on a class that another holds out.
+        trained_on, chosen_on = trained_on | set(classes["train"]), chosen_on | set(classes["val"])
     barred = {"train": set(), "val": trained_on, "test": trained_on | chosen_on}
     usable = {name: split.without(barred[name]) for name, split in data.items()}
-    listed = source.official or {name: split.names for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
         count = train_ways if name == "train" else ways
@@ -204,6 +211,7 @@ def _episodic(
             "classes": len(scored.names),
             "images": int(scored.counts.sum()),
             "digest": scored.digest,
+            "source_weights": list(scored.weights.values()),
             "seen_classes_left_out": len(whole.names) - len(scored.names),
             "contaminated": bool(barred[scored_split] & (set(listed[scored_split]) - set(whole.names))),
             "overlaps_imagenet": source.overlaps_imagenet,
@@ -213,7 +221,7 @@ def _episodic(
             "normalisation": classifier.norm,
             "transductive": classifier.norm == "batch",
         },
-        classes={name: [*data[name].names, *listed[name]] for name in ("train", "val")},
+        classes=classes,
         digest=data["train"].digest + data["val"].digest,
         ensemble=5 if released else 1,
         unroll=None if encodes_once else classifier.unroll(train_ways, augmentation.of, judge),

@@ -10,7 +10,18 @@ from scipy.special import stdtrit
 from lapid_jax.errors import UserError
 from lapid_jax.report.rows import Row
 
-_DRAWN_BY = ("data", "digest", "name", "split", "ways", "shots", "queries", "classes")
+_DRAWN_BY = (
+    "data",
+    "digest",
+    "name",
+    "split",
+    "ways",
+    "shots",
+    "queries",
+    "classes",
+    "vary",
+    "source_weights",
+)
 
 
 class Difference(NamedTuple):
@@ -40,7 +51,7 @@ def difference(ours: np.ndarray, theirs: np.ndarray, same_seeds: bool) -> Differ
 
 def _episodes(row: Row) -> tuple[object, ...]:
     """What decides which episodes were scored."""
-    drawn = (row.first["protocol"].get(key) for key in _DRAWN_BY)
+    drawn = (str(row.first["protocol"].get(key) or "") for key in _DRAWN_BY)  # Older results lack some keys.
     return (*drawn, row.first["metric"], row.first["episodes"], row.results[0].settings["eval.seed"])
 
 

@@ -98,7 +98,7 @@ def fresh(config: ConfigDict, problem: Problem, outer: Outer, origin: Origin) ->
     if 2 * needed > memory.device_bytes():  # A step holds the old state and the new.
         raise memory.too_large("training these weights", 2 * needed, remedy(config))
     state, fixed = jax.device_get(begin.lower().compile()(key))
-    weights, afresh = warm_start(merged(state.weights, fixed), origin)
+    weights, afresh = warm_start(merged(state.weights, fixed), origin, config.model.get("norm") == "running")
     moving, fixed = split(weights, set(named_arrays(fixed)))
     seen = {
         name: sorted({*old, *problem.classes.get(name, ())}) for name, old in origin.history["seen"].items()

@@ -68,14 +68,16 @@ def load_origin(config: ConfigDict) -> Origin:
     return Origin(arrays, history, next((key for key in binding if key in changed), ""))
 
 
-def warm_start(fresh: Weights, origin: Origin) -> tuple[Weights, list[str]]:
+def warm_start(fresh: Weights, origin: Origin, measures_stats: bool) -> tuple[Weights, list[str]]:
     """`fresh` with the origin's backbone, and its head and rule too where they fit. Also names those that do not."""
     weights, afresh = dict(fresh), []
     for part in sorted(fresh.keys() - {"classes"}) if origin.arrays else ():
         stored = {name for name in origin.arrays if name.partition("/")[0] == part}
         wanted = set(named_arrays({part: fresh[part]}))
         if part == "stats" and wanted and not stored:
-            raise UserError("model.init_from has no stored statistics, which this model.norm needs")
+            if measures_stats:
+                continue
+            raise UserError("model.init_from has no stored statistics, which model.norm=frozen needs")
         try:
             if part == "rule" and stored and origin.other_rule:
                 raise UserError(f"it was learned with another {origin.other_rule}")
