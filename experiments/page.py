@@ -3,7 +3,8 @@ It also rewrites the table of `docs/keys.md`.
 
 A table stands between `<!-- results STUDY -->` and `<!-- end -->`. With `<!-- results STUDY by KEY ... -->`
 it has a column for each value of those config keys. `by seed` gives test scores, with their mean and spread,
-and `by protocol` adds the parts of the released protocol one at a time.
+`by protocol` adds the parts of the released protocol one at a time, and `by domain` gives the scores on folders,
+from runs that are named `DOMAIN_seedN`.
 """
 
 import collections
@@ -15,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from lapid_jax.report import keys, report
+from lapid_jax.report.paired import paired
 from lapid_jax.report.rows import collect
 from lapid_jax.report.summary import format_score, protocol_label
 
@@ -53,6 +55,9 @@ def training_time(row):
 
 def method(row, apart_from=()):
     """Its name, and the settings that the study's other runs of the method do not share."""
+    settings = row.results[0].settings
+    if settings.get("model.readouts") and not settings["rule.steps"]:
+        return f"Class means on {', '.join(settings['model.readouts'])}"
     notes = ", ".join(
         f"`{key}={value}`" for key, value in row.details.items() if not key.endswith(tuple(apart_from))
     )
@@ -90,6 +95,14 @@ def pivoted(rows, keys):
     return markdown(header, ([name, *(line.get(c, "–") for c in columns)] for name, line in cells.items()))
 
 
+def differences(rows):
+    """Each row's paired difference from the first, in points."""
+    return [
+        f"{100 * pair[1].mean:+.1f} ± {100 * pair[1].interval:.1f}".replace("-", "−") if pair else "–"
+        for pair in paired(rows, None)
+    ]
+
+
 def by_seed(rows):
     """Accuracies, best first."""
     seeds = sorted({result.settings["seed"] for row in rows for result in row.results})
@@ -105,7 +118,26 @@ def by_seed(rows):
 
     header = [f"Mean ({episodes(rows[0])} episodes)", "SD over seeds", *(f"Seed {seed}" for seed in seeds)]
     ranked = sorted(rows, key=lambda row: -row.values("accuracy").mean())
-    return markdown(["Method", *header, "Training, min:s"], map(line, ranked))
+    header, lines = ["Method", *header, "Training, min:s"], [*map(line, ranked)]
+    if ranked[0].first["episode_scores"]:
+        header.append("Paired difference")
+        lines = [[*cells, gap] for cells, gap in zip(lines, differences(ranked), strict=True)]
+    return markdown(header, lines)
+
+
+def by_domain(rows):
+    """The rule with most seeds first, and then each other method's paired difference from it."""
+    domains = collections.defaultdict(list)
+    for row in sorted(rows, key=lambda row: (-len(row.results), method(row, ["digest"]))):
+        domains[row.results[0].folder.name.partition("_")[0]].append(row)
+
+    def line(name, scored):
+        gaps = [f"{score(row)} ({gap})" for row, gap in zip(scored, differences(scored), strict=True)]
+        return [link(scored[0], name), score(scored[0]), *gaps[1:]]
+
+    first = next(iter(domains.values()))
+    header = [f"Domain ({episodes(first[0])} episodes)", *(method(row, ["digest"]) for row in first)]
+    return markdown(header, itertools.starmap(line, sorted(domains.items())))
 
 
 def by_protocol(rows):
@@ -130,9 +162,9 @@ def by_protocol(rows):
     return markdown(header, map(line, sorted({row.task for row in rows})))
 
 
-def conditions(row, keys):
+def conditions(row, keys, seeds):
     protocol = protocol_label(row.first["protocol"] | {"split": "test", "views": 1})
-    run = f"{len(row.results)} seed{'s' * (len(row.results) > 1)}; {row.first['machine']}."
+    run = f"{seeds} seed{'s' * (seeds > 1)}; {row.first['machine']}."
     return run if keys == "protocol" else f"Protocol: {protocol}; {run}"
 
 
@@ -143,13 +175,18 @@ def table(match):
     if match["keys"] == "seed":
         rows = [row for row in rows if row.first["protocol"]["split"] == "test"]
         body = by_seed(rows)
+    elif match["keys"] == "domain":
+        rows = [row for row in rows if row.results[0].settings["data.name"] == "folder"]
+        body = by_domain(rows)
     elif match["keys"] == "protocol":
         body = by_protocol(rows)
     else:
         body = pivoted(rows, match["keys"].split()) if match["keys"] else listed(rows)
     shared = collections.defaultdict(dict)
     for row in rows:
-        shared[conditions(row, match["keys"])][row.results[0].folder.name] = None
+        alike = rows if match["keys"] in ("seed", "domain") else [row]
+        seeds = max(len(other.results) for other in alike)
+        shared[conditions(row, match["keys"], seeds)][row.results[0].folder.name] = None
     notes = [f"{', '.join(names)}: " * (len(shared) > 1) + text for text, names in shared.items()]
     return f"{match['start']}\n{body}\n{' '.join(notes)}\n<!-- end -->"
 

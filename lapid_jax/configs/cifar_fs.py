@@ -2,7 +2,8 @@
 
 lapid train --config cifar_fs --config.data.path=PATH
 
-Gives 80.2 ± 0.7, and 62.8 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
+With eval.views=1 it gives 78.1 ± 0.7, and 59.3 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
+Its default of 6 views adds 2 to 3.5 points.
 """
 
 

@@ -2,7 +2,8 @@
 
 lapid train --config fc100 --config.data.path=PATH
 
-Gives 54.2 ± 0.7, and 39.0 ± 0.7 with 1 shot, after 12 minutes on 1 CPU core.
+With eval.views=1 it gives 51.4 ± 0.7, and 37.1 ± 0.7 with 1 shot, after 12 minutes on 1 CPU core.
+Its default of 6 views adds 2 to 3 points.
 """
 
 
