@@ -1,7 +1,7 @@
 """Looks inside a classifier's inner loop, for the log and the report's figures."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -19,9 +19,14 @@ _SPECTRUM_TASKS = 16
 _QUERIES = 200
 
 
-def _tasks(split: Split, ways: int, shots: int, queries: int, count: int) -> Iterator[Episode]:
-    draw = jax.jit(lambda seed: episodes.draw_episode(jax.random.key(seed), split, ways, shots, queries))
-    return (episodes.load(split.images, jax.device_get(draw(seed))) for seed in range(count))
+def first_tasks(draw: Callable[[jax.Array], Episode], split: Split, count: int) -> list[Episode]:
+    """The same few tasks every time, with their images."""
+    numbered = jax.jit(lambda seed: draw(jax.random.key(seed)))
+    return [episodes.load(split.images, jax.device_get(numbered(seed))) for seed in range(count)]
+
+
+def _tasks(split: Split, ways: int, shots: int, queries: int, count: int) -> list[Episode]:
+    return first_tasks(lambda key: episodes.draw_episode(key, split, ways, shots, queries), split, count)
 
 
 class Inspector:
@@ -60,7 +65,7 @@ class Inspector:
         """One task's adapted query features, and the gains of `tasks` if the rule generates them."""
         classifier, ways = self._classifier, self._ways
         queries = min(_QUERIES // ways + 1, int(split.counts.min()) - self._shots)
-        task = next(_tasks(split, ways, self._shots, queries, 1))
+        task = _tasks(split, ways, self._shots, queries, 1)[0]
         fitted = self._fit(weights, task.support, task.support_labels)[0]
         encode = jax.jit(lambda fitted, images: classifier.features(fitted, classifier.prepare(images)))
         arrays = {
@@ -100,7 +105,7 @@ def spectrum_watch(
         _, steps = classifier.fit(weights, task.support, task.support_labels, ways, matrices, task.noise)
         return jax.tree.map(lambda x: x[0], steps)
 
-    tasks = functools.cache(lambda: list(_tasks(split, ways, shots, 0, _SPECTRUM_TASKS)))
+    tasks = functools.cache(lambda: _tasks(split, ways, shots, 0, _SPECTRUM_TASKS))
 
     def watch(weights: Weights) -> dict[str, float]:
         stacked = jax.tree.map(lambda *x: np.stack(x), *(first_step(weights, task) for task in tasks()))

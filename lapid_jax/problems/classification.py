@@ -20,7 +20,7 @@ from lapid_jax.data.store import Split, pooled
 from lapid_jax.errors import UserError
 from lapid_jax.learners.adaptation import Differentiation, InnerLoop, MultiStepLoss, blend_step_losses
 from lapid_jax.learners.classifier import Classifier, Network
-from lapid_jax.learners.inspection import Inspector, spectrum_watch
+from lapid_jax.learners.inspection import Inspector, first_tasks, spectrum_watch
 from lapid_jax.learners.views import Views
 from lapid_jax.models import BACKBONES
 from lapid_jax.models.heads import init_linear
@@ -179,18 +179,13 @@ def _episodic(
 
     @functools.cache
     def inspected(name: str) -> list[Episode]:
-        draw = jax.jit(lambda seed: tasks(name).draw(jax.random.key(seed)))
-        return [
-            episodes.load(usable[name].images, jax.device_get(draw(seed))) for seed in range(_INSPECTED_TASKS)
-        ]
+        return first_tasks(tasks(name).draw, usable[name], _INSPECTED_TASKS)
 
     def watch(weights: Weights) -> dict[str, float]:
         return inspector.response(inspected("val"), weights) | (spectra(weights) if spectra else {})
 
-    inspector, logs_spectra = (
-        Inspector(classifier, ways, shape.shots),
-        settings.log_spectra and classifier.adaptation.steps,
-    )
+    inspector = Inspector(classifier, ways, shape.shots)
+    logs_spectra = settings.log_spectra and classifier.adaptation.steps
     spectra = spectrum_watch(classifier, data["train"], ways, shape.shots) if logs_spectra else None
     scored, whole = usable[scored_split], data[scored_split]
     problem = Problem(

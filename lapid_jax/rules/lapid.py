@@ -85,7 +85,7 @@ class LaPidState(NamedTuple):
     gains: jax.Array
     """The last step's `K_P, K_I, K_D`, of shape `(3, layers)`, for probes."""
     saturation: jax.Array
-    """The share of that step's factors that were near a bound, where the generator no longer responds."""
+    """The share of that step's factors that were near a bound, where the generator has little effect."""
 
 
 def _sigmoid(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -124,9 +124,7 @@ def lapid(
     shared: Annotated[
         bool, Setting("One generator for all layers, which fits any model and any steps")
     ] = False,
-    wide: Annotated[
-        bool, Setting("Factors from 1/20 to 20, which do not saturate, in place of 0 to 2")
-    ] = False,
+    wide: Annotated[bool, Setting("Factors from 1/20 to 20 in place of 0 to 2, which saturate less")] = False,
     leak: Annotated[
         float, Setting("If positive, where a generated weight decay starts", low=0, high=1)
     ] = 0.0,
@@ -210,10 +208,8 @@ def lapid(
             gains = jnp.stack([rows[used.index(i)] if i in used else 0 * rows[0] for i in range(3)])
             kp, ki, kd = layers.spread(-gains)
             updates, pid = scale_by_pid(kp, ki, kd, decay, accumulate=accumulate).update(step.grad, state.pid)
-            if leak:
-                updates += (
-                    layers.spread(jnp.expm1(-rows[-1])) * step.weight
-                )  # Never past zero, however large.
+            if leak:  # Never past zero, however large.
+                updates += layers.spread(jnp.expm1(-rows[-1])) * step.weight
             reported = gains, jnp.mean(jnp.abs(places) > _SATURATED)
             return layers.unpack(updates), LaPidState(pid, *(x.astype(state.gains.dtype) for x in reported))
 
