@@ -130,6 +130,12 @@ def _reproduce(args: argparse.Namespace) -> None:
     reproduce(args.table, options, args.dry_run)
 
 
+def _check(args: argparse.Namespace) -> None:
+    from lapid_jax.check import check
+
+    check(args.output, args.quick)
+
+
 def _repeatable(parser: argparse.ArgumentParser, option: str, metavar: str, summary: str) -> None:
     parser.add_argument(option, action="append", default=[], metavar=metavar, help=f"repeatable: {summary}")
 
@@ -221,6 +227,16 @@ def _parser() -> argparse.ArgumentParser:
     export = command(_export, "write a run's best model as one file")
     export.add_argument("run", metavar="RUN")
     export.add_argument("output", metavar="FILE.safetensors")
+
+    check = command(_check, "test this machine, and time the ways of computing on it")
+    check.add_argument(
+        "--output",
+        type=Path,
+        default=Path("lapid-check.json"),
+        metavar="FILE.json",
+        help="default: %(default)s",
+    )
+    check.add_argument("--quick", action="store_true", help="time tiny tasks, and only two ways")
 
     prepare = command(_prepare, "download or read a data set, so that training needs no data.path", keys=True)
     prepare.add_argument("name", metavar="NAME", help=", ".join(NAMED))

@@ -37,9 +37,13 @@ def planned_bytes(program: jax.stages.Compiled) -> int:
     return held + plan.temp_size_in_bytes
 
 
-def too_large(work: str, needed: int, remedy: str, sharing: int | None = None) -> UserError:
+class TooLarge(UserError):
+    """Work that does not fit in memory."""
+
+
+def too_large(work: str, needed: int, remedy: str, sharing: int | None = None) -> TooLarge:
     """The refusal of work that needs that many bytes."""
     has = device_bytes(sharing)
-    return UserError(
+    return TooLarge(
         f"{work} needs {needed / 1e9:,.1f} GB of memory, and a device has {has / 1e9:,.1f} GB; {remedy}"
     )

@@ -18,13 +18,16 @@ _LATE_KEYS_1: Stored = {
     "code": "",
     "backend": "auto",
     "data.warp": 0.0,
+    "data.jitter": 0.0,
     "episode.vary": False,
     "model.fixed": (),
     "rule.proximal": 0.0,
     "adjoint.name": "unrolled",
     "estimator.name": "exact",
     "train.ways": 0,
+    "train.shots": 0,
     "train.folds": 1,
+    "train.turn_loss": 0.0,
     "train.muon": 0.0,
     "train.log_spectra": False,
     "eval.views": 1,
@@ -42,9 +45,10 @@ def _config_1(stored: Values) -> Stored:
     values = _LATE_KEYS_1 | dict(_RULE_KEYS_1.get(stored["rule.name"], {})) | dict(stored)
     if values["model.name"] == "conv4":
         values.setdefault("model.activation", "leaky_relu")
-        values["model.readouts"] = ()
     elif values.get("model.activation") == "leaky_relu":  # It was passed to no other backbone.
         del values["model.activation"]
+    if values["model.name"] in _WIDTHS_1:
+        values["model.readouts"] = ()
     values["model.filters"] = values["model.filters"] or _WIDTHS_1.get(values["model.name"], 0)
     if values["problem"] in ("regression", "reinforcement"):
         values["model.name"] = "perceptron"

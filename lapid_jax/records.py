@@ -34,6 +34,8 @@ class Record(History):
     versions: dict[str, str]
     config: dict[str, Any] | None
     """As it was trained, which tells whether `config.json` has been edited since."""
+    computed: NotRequired[dict[str, str | int]]
+    """How the last training took its steps, whatever `auto` chose."""
 
 
 class Results(TypedDict):
@@ -56,6 +58,7 @@ class Results(TypedDict):
     peak_memory_mb: int
     parameters: int
     hardware: str
+    computed: NotRequired[dict[str, str | int]]
     versions: dict[str, dict[str, str]]
     """Of the packages, under `"trained"` and `"scored"`."""
     config: dict[str, Any]

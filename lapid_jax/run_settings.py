@@ -13,7 +13,10 @@ class Machine(Group):
     """How the work is computed."""
 
     precision: str = setting(
-        "float32", "Of matrix products", EVALUATION, choices=("float32", "tensorfloat32", "bfloat16")
+        "auto",
+        "Of products and convolutions",
+        FREELY,
+        choices=("auto", "float32", "tensorfloat32", "bfloat16"),
     )
     backend: str = setting("auto", "Whose way of computing to use", FREELY, choices=("auto", *BACKENDS))
     task_slice: int = setting(

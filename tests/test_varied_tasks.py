@@ -35,7 +35,7 @@ def test_a_readout_is_the_mean_of_each_cell():
     x = np.random.default_rng(0).normal(size=(5, 5, 3, 2)).astype("f4")
     doubled = x.repeat(2, 0).repeat(2, 1).reshape(2, 5, 2, 5, 3, 2).mean((1, 3))
     np.testing.assert_allclose(
-        Readout(1, 2).of(x), unit(doubled.transpose(2, 0, 1, 3).reshape(3, -1)), atol=1e-6
+        Readout(1, "x2").of(x), unit(doubled.transpose(2, 0, 1, 3).reshape(3, -1)), atol=1e-6
     )
 
 

@@ -60,6 +60,16 @@ def warp(key: jax.Array, images: jax.Array, strength: float) -> jax.Array:
     return jax.vmap(sample, (0, 1))(images.astype(float), place)
 
 
+def jitter(key: jax.Array, images: jax.Array, strength: float) -> jax.Array:
+    """Scales each image's saturation, contrast and brightness at random, by up to that share."""
+    saturation, contrast, brightness = 1 + strength * jax.random.uniform(
+        key, (3, len(images), 1, 1, 1), minval=-1
+    )
+    grey = images.mean(3, float, keepdims=True)
+    level = grey.mean((1, 2), keepdims=True)
+    return jnp.clip(brightness * (level + contrast * (grey - level + saturation * (images - grey))), 0, 255)
+
+
 @dataclass(frozen=True)
 class Augmentation(Group, section="data"):
     """What is done to training images."""
@@ -67,10 +77,12 @@ class Augmentation(Group, section="data"):
     rotations: bool = setting(False, "Quarter turns of training classes count as new classes")
     augment: Augment = False
     warp: float = setting(0.0, "The strength of random zooms, turns and shears", low=0, high=1)
+    jitter: float = setting(0.0, "The strength of random changes of colour", low=0, high=1)
 
     def _varied(self, key: jax.Array, images: jax.Array, turns: jax.Array) -> jax.Array:
         images = rotate(images, turns) if self.rotations else images
         images = mirror_and_shift(key, images) if self.augment else images
+        images = jitter(jax.random.fold_in(key, 3), images, self.jitter) if self.jitter else images
         return warp(jax.random.fold_in(key, 2), images, self.warp) if self.warp else images
 
     def of(self, task: Episode) -> Episode:

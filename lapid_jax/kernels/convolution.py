@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lapid_jax import backend
 from lapid_jax.kernels import movement
 
 # Interpolation points by tile size. Those for 4 round several times less than the usual 0, ±1, ±2.
@@ -24,10 +25,13 @@ def output_size(x: jax.Array, stride: int) -> tuple[int, int]:
 
 def lax_conv(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """XLA's own convolution, with an odd square `(size, size, in, out)` kernel and half padding."""
-    padding = [(len(kernel) // 2,) * 2] * 2
+    padding, dtype = [(len(kernel) // 2,) * 2] * 2, x.dtype
+    precision = "default" if backend.casts_convolutions() else None
+    if precision:
+        x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=("HWNC", "HWIO", "HWNC")
-    )
+        x, kernel, (stride, stride), padding, dimension_numbers=("HWNC", "HWIO", "HWNC"), precision=precision
+    ).astype(dtype)
 
 
 def matmul_conv(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:

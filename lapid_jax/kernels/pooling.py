@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lapid_jax import backend
 from lapid_jax.kernels import movement
 from lapid_jax.kernels.convolution import output_size
 
@@ -27,7 +28,7 @@ def _select(blocks: jax.Array, winner: jax.Array) -> jax.Array:
 
 
 def _spread(pooled: jax.Array, winner: jax.Array) -> jax.Array:
-    shape = (pooled.shape[0], 2, pooled.shape[1], 2, pooled.shape[2])
+    shape = (pooled.shape[0], 2, pooled.shape[1], 2, *pooled.shape[2:])
     corner = 2 * jax.lax.broadcasted_iota(np.int8, shape, 1) + jax.lax.broadcasted_iota(np.int8, shape, 3)
     return jnp.where(winner[:, None, :, None] == corner, pooled[:, None, :, None], 0)
 
@@ -51,6 +52,8 @@ def max_pool(x: jax.Array) -> jax.Array:
     if min(height, width) < 2:
         raise ValueError(f"cannot pool a {height}×{width} image")
     down, across = height // 2, width // 2
+    if not backend.current().merges_axes:
+        return _block_max(x[: 2 * down, : 2 * across].reshape(down, 2, across, 2, batch, channels))
     if height % 2 or width % 2:
         x = movement.crop(x, np.arange(height * width).reshape(height, width)[: 2 * down, : 2 * across])
     blocks = x.reshape(down, 2, across, 2, batch * channels)

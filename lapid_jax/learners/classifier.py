@@ -95,8 +95,7 @@ class Classifier:
     def init(self, key: jax.Array, ways: int) -> Weights:
         """Fresh weights."""
         backbone_key, head_key, rule_key = jax.random.split(key, 3)
-        blank = self.prepare(jnp.zeros((1, self.shape.size, self.shape.size, self.shape.channels), jnp.uint8))
-        features, variables = self.backbone.init_with_output(backbone_key, blank)
+        features, variables = self.backbone.init_with_output(backbone_key, self._blank())
         if others := set(variables) - {"params", "stats"}:
             raise UserError(
                 f"a backbone cannot keep {some(others)}; in place of nn.BatchNorm use lapid_jax.models.Norm"
@@ -113,6 +112,13 @@ class Classifier:
                 lambda path, value: jnp.full_like(value, path[-1] == "variance"), variables.get("stats", {})
             )
         return weights
+
+    def _blank(self) -> PyTree:
+        return self.prepare(jnp.zeros((1, self.shape.size, self.shape.size, self.shape.channels), jnp.uint8))
+
+    def width(self, weights: Weights) -> int:
+        """How many features an image has."""
+        return jax.eval_shape(self.encode, weights["backbone"], self._blank())[0].shape[1]
 
     def blank_head(self, width: int) -> Params:
         """The layers of a head of one class."""
@@ -156,10 +162,14 @@ class Classifier:
         """The stages from the first that the inner loop changes. Those before it are the trunk."""
         names = self.adapted_names(weights) if self.adaptation.steps else []
         stages = self.backbone.stages()
-        for index, stage in enumerate(stages):
-            if any(name.startswith(f"backbone/{stage}") for name in names):
-                return range(index, len(stages))
-        return range(len(stages), len(stages))
+
+        def stage_of(name: str) -> int:
+            """`block12` is not of `block1`, and a weight that no stage names may be used by the first."""
+            owners = [stage for stage in stages if name.startswith(f"backbone/{stage}")]
+            return stages.index(max(owners, key=len)) if owners else 0
+
+        moving = [stage_of(name) for name in names if name.startswith("backbone/")]
+        return range(min(moving, default=len(stages)), len(stages))
 
     def _trunk(self, weights: Weights, images: jax.Array, stats: PyTree) -> tuple[PyTree, PyTree]:
         """The input of the moving stages, which is the same at every inner step, and the trunk's statistics."""
@@ -298,16 +308,12 @@ class Classifier:
         encode = self._query_encoder(weights, task.query, trunk[1], ways)
         return self._adapted_logits(weights, task, ways, every_step, trunk, encode)
 
-    def folded_logits(
-        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array, folds: int
-    ) -> tuple[jax.Array, PyTree]:
-        """For training a head alone: `query_logits` of each fold, and any statistics to store.
-
-        The images are encoded once. Each fold gives the support set's places to other images of the same classes.
-        """
+    def encode_once(self, weights: Weights, task: Episode) -> tuple[Episode, PyTree]:
+        """For training a head alone: the task with features in place of images, and their statistics."""
         if self._moving_stages(weights):
             raise UserError(
-                "train.folds and model.norm=running encode each image once, so they need model.adapt=head/*"
+                "train.folds, train.turn_loss and model.norm=running encode each image once, "
+                "so they need model.adapt=head/*"
             )
         if self.norm == "running":
             features, stats = self._trunk(weights, jnp.concatenate([task.support, task.query]), None)
@@ -315,17 +321,21 @@ class Classifier:
         else:
             support, stats = self._trunk(weights, task.support, self._stored(weights))
             query = self._trunk(weights, task.query, None if self.norm == "batch" else stats)[0]
-        by_class = jnp.hstack([x.reshape(ways, -1, x.shape[1]) for x in (support, query)])
-        shots, stride = len(support) // ways, by_class.shape[1] // folds
+        return task._replace(support=support, query=query), stats
+
+    def folded_logits(
+        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array, folds: int
+    ) -> jax.Array:
+        """`query_logits` of each fold of an encoded task. A fold makes other images of the classes the support."""
+        by_class = jnp.hstack([x.reshape(ways, -1, x.shape[1]) for x in (task.support, task.query)])
+        shots, stride = len(task.support) // ways, by_class.shape[1] // folds
 
         def of_fold(rolled: jax.Array) -> jax.Array:
             support, query = (x.reshape(-1, x.shape[2]) for x in jnp.split(rolled, [shots], 1))
-            return self._adapted_logits(
-                weights, task, ways, every_step, (support, stats), lambda fitted: query
-            )
+            return self._adapted_logits(weights, task, ways, every_step, (support, {}), lambda fitted: query)
 
         rolled = jnp.stack([jnp.roll(by_class, -fold * stride, 1) for fold in range(folds)])
-        return jax.vmap(of_fold, out_axes=1)(rolled), stats if self.norm == "running" else None
+        return jax.vmap(of_fold, out_axes=1)(rolled)
 
     def _adapted_logits(
         self,

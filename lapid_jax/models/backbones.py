@@ -1,63 +1,32 @@
 """The built-in backbones, from images to one feature vector each."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Annotated
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 from lapid_jax.kernels.convolution import Patches, patches
 from lapid_jax.kernels.pooling import max_pool, relu_overlapping_pool
 from lapid_jax.models.base import Backbone, Filters
 from lapid_jax.models.layers import Conv, ConvNorm, Norm
-from lapid_jax.models.readouts import Readout, flattened, parse_readouts
+from lapid_jax.models.readouts import flattened
+from lapid_jax.models.staged import Staged
 from lapid_jax.models.transformer import Dinov2
-from lapid_jax.settings import Change, Setting, Table, Traits, says
+from lapid_jax.settings import Setting, Table, Traits, says
 from lapid_jax.weights import PyTree
-
-
-class _Staged(Backbone):
-    """A chain of stages, so that those which do not adapt can run once a task, outside the inner loop."""
-
-    @nn.nowrap
-    def prepare(self, images: jax.Array) -> Patches:
-        return patches(images)
-
-    @nn.nowrap
-    def stage(self, name: str, x: PyTree) -> jax.Array:
-        raise NotImplementedError
-
-    @nn.nowrap
-    def summary(self, x: jax.Array) -> jax.Array:
-        """From the last stage's activations to features."""
-        return x.mean((0, 1))
-
-    @nn.compact
-    def __call__(self, x: PyTree, start: int = 0, stop: int | None = None) -> jax.Array:
-        chosen = self.stages()[start:stop]
-        for name in chosen:
-            x = self.stage(name, x)
-        return self.summary(x) if self.stages()[-1] in chosen else x
-
 
 _FOUR_BLOCKS = ["block1", "block2", "block3", "block4"]
 _NAMED_BY_DEPTH = Traits(ignores=("extra.depths", "extra.bottleneck"))
 
 
-class Conv4(_Staged):
-    """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation.
-
-    The features are the last block, flattened, or else the `readouts` side by side.
-    """
+class Conv4(Staged):
+    """Four blocks of 3×3 convolution, normalisation, 2×2 max pooling and an activation. The last is flattened."""
 
     filters: Filters = 48
     activation: Annotated[str, Setting("After each block", choices=("leaky_relu", "gelu"))] = "leaky_relu"
-    readouts: Annotated[
-        Sequence[str],
-        Setting("Features from any blocks: 3x2 is block 3, averaged on a 2×2 grid", Change.UNLEARNED),
-    ] = ()
     smallest_image = 16
     bytes_per_pixel = 600
     remat_above = 2**19
@@ -67,29 +36,17 @@ class Conv4(_Staged):
         return _FOUR_BLOCKS
 
     @nn.nowrap
-    def stage(self, name: str, x: PyTree) -> PyTree:
+    def stage(self, name: str, x: PyTree) -> jax.Array:
         layer = ConvNorm(self.filters, convolution=self.convolution, pool=True, name=name)
-        activation = getattr(nn, self.activation)
-        if not self.readouts:
-            return activation(layer(x))
-        x, read = (x, {}) if name == _FOUR_BLOCKS[0] else x
-        y, block = activation(layer(x)), _FOUR_BLOCKS.index(name) + 1
-        wanted = [readout for readout in self._readouts() if readout.block == block]
-        return y, read | {readout.name: readout.of(y) for readout in wanted}
+        return getattr(nn, self.activation)(layer(x))
 
     @nn.nowrap
-    def summary(self, x: PyTree) -> jax.Array:
-        if not self.readouts:
-            return flattened(x)
-        return jnp.hstack([x[1][readout.name] for readout in self._readouts()])
+    def summary(self, x: jax.Array) -> jax.Array:
+        return flattened(x)
 
     @nn.nowrap
-    def groups(self, image_size: int) -> dict[str, int]:
-        return {r.name: self.filters * min(r.grid, image_size >> r.block) ** 2 for r in self._readouts()}
-
-    @nn.nowrap
-    def _readouts(self) -> list[Readout]:
-        return parse_readouts(self.readouts, len(_FOUR_BLOCKS))
+    def block_shape(self, block: int, image_size: int) -> tuple[int, int]:
+        return image_size >> block, self.filters
 
 
 class _Block12(nn.Module):
@@ -105,7 +62,7 @@ class _Block12(nn.Module):
         return layer(name="conv3")(y) + shortcut
 
 
-class ResNet12(_Staged):
+class ResNet12(Staged):
     """Four residual blocks of three convolutions, pooled after the first three, then averaged."""
 
     smallest_image = 8
@@ -121,6 +78,10 @@ class ResNet12(_Staged):
         x = _Block12(self.filters << block, self.convolution, name=name)(x)
         return nn.leaky_relu(max_pool(x) if block < 3 else x)
 
+    @nn.nowrap
+    def block_shape(self, block: int, image_size: int) -> tuple[int, int]:
+        return image_size >> min(block, 3), self.filters << (block - 1)
+
 
 def _residual_plan(filters: int, depths: Sequence[int]) -> dict[str, tuple[int, int]]:
     """Each block's width and stride. Every group after the first doubles one and starts with the other at 2."""
@@ -129,6 +90,10 @@ def _residual_plan(filters: int, depths: Sequence[int]) -> dict[str, tuple[int, 
         for group, depth in enumerate(depths)
         for index in range(depth)
     }
+
+
+def _group_ends(depths: Sequence[int]) -> list[str]:
+    return [f"block{group + 1}_{depth - 1}" for group, depth in enumerate(depths)]
 
 
 class _Residual(nn.Module):
@@ -153,7 +118,7 @@ class _Residual(nn.Module):
 
 
 @says(_NAMED_BY_DEPTH)
-class ResNet(_Staged):
+class ResNet(Staged):
     """The ImageNet ResNets of He et al. (2016). The defaults give ResNet-18."""
 
     bytes_per_pixel = 2000
@@ -176,6 +141,14 @@ class ResNet(_Staged):
         width, stride = _residual_plan(self.filters, self.depths)[name]
         return _Residual(width, stride, self.bottleneck, self.convolution, name=name)(x)
 
+    @nn.nowrap
+    def blocks(self) -> list[str]:
+        return _group_ends(self.depths)
+
+    @nn.nowrap
+    def block_shape(self, block: int, image_size: int) -> tuple[int, int]:
+        return math.ceil(image_size / 2 ** (block + 1)), self.filters << (block - 1 + 2 * self.bottleneck)
+
 
 class _PreActivated(nn.Module):
     features: int
@@ -192,7 +165,7 @@ class _PreActivated(nn.Module):
 
 
 @says(_NAMED_BY_DEPTH)
-class WideResNet(_Staged):
+class WideResNet(Staged):
     """WRN-28-10 (Zagoruyko and Komodakis, 2016), without dropout."""
 
     filters: Filters = 160
@@ -211,6 +184,14 @@ class WideResNet(_Staged):
         if name == "norm":
             return nn.relu(Norm(name=name)(x))
         return _PreActivated(*_residual_plan(self.filters, self.depths)[name], self.convolution, name=name)(x)
+
+    @nn.nowrap
+    def blocks(self) -> list[str]:
+        return _group_ends(self.depths)
+
+    @nn.nowrap
+    def block_shape(self, block: int, image_size: int) -> tuple[int, int]:
+        return math.ceil(image_size / 2 ** (block - 1)), self.filters << (block - 1)
 
 
 BACKBONES: Table[Backbone] = Table(

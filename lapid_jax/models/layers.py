@@ -25,17 +25,22 @@ def _convolution(method: str) -> Callable[[jax.Array, jax.Array, int], jax.Array
     return choose("convolution", chosen, {"matmul": matmul_conv, "lax": lax_conv})
 
 
-def _moments(x: jax.Array) -> Moments:
+def _channel_means(x: jax.Array) -> jax.Array:
+    if not backend.current().merges_axes:
+        return x.mean((0, 1, 2))
     height, width, batch, channels = x.shape
-    rows = x.reshape(height * width, batch * channels)
-    mean, square = (
-        movement.unfused(lambda v: v.reshape(batch, channels).mean(0), values.mean(0))
-        for values in (rows, rows * rows)
-    )
-    return mean, jnp.maximum(square - mean * mean, 0)
+    by_image = x.reshape(height * width, batch * channels).mean(0)
+    return movement.unfused(lambda v: v.reshape(batch, channels).mean(0), by_image)
+
+
+def _moments(x: jax.Array) -> Moments:
+    mean = _channel_means(x)
+    return mean, jnp.maximum(_channel_means(x * x) - mean * mean, 0)
 
 
 def _affine(x: jax.Array, factor: jax.Array, shift: jax.Array) -> jax.Array:
+    if not backend.current().merges_axes:
+        return x * factor + shift
     height, width, batch, _ = x.shape
     # Tiled beforehand, the loop over a pixel's N·C values needs no remainder and vectorises.
     factor, shift = (movement.unfused(lambda v: jnp.tile(v, batch), v) for v in (factor, shift))

@@ -21,6 +21,7 @@ from lapid_jax.errors import UserError
 from lapid_jax.learners.adaptation import Differentiation, InnerLoop, MultiStepLoss, blend_step_losses
 from lapid_jax.learners.classifier import Classifier, Network
 from lapid_jax.learners.inspection import Inspector, first_tasks, spectrum_watch
+from lapid_jax.learners.turns import init_turns, turn_loss, turned
 from lapid_jax.learners.views import Views
 from lapid_jax.models import BACKBONES
 from lapid_jax.models.heads import init_linear
@@ -30,7 +31,7 @@ from lapid_jax.outer.estimation import Estimation
 from lapid_jax.problems.base import Problem, Seen, Tasks
 from lapid_jax.run_settings import Scoring
 from lapid_jax.settings import Change, Group, Traits, says, setting
-from lapid_jax.weights import Weights
+from lapid_jax.weights import PyTree, Weights
 
 MAX_IMAGES_A_STEP = 250_000
 _INSPECTED_TASKS = 16
@@ -46,6 +47,10 @@ class _Episodic(Group, section="train"):
         key="protocol",
     )
     ways: int = setting(0, "Classes of a training episode; 0 is episode.ways", low=0, high=1000)
+    shots: int = setting(
+        0, "Support images a class in a training episode; 0 is episode.shots", low=0, high=1000
+    )
+    turn_loss: float = setting(0.0, "The weight of a loss for telling which way up an image is", low=0)
     folds: int = setting(
         1, "Times that a training episode is divided into support and queries", low=1, high=100
     )
@@ -87,8 +92,8 @@ def _check_settings(classifier: Classifier, settings: _Episodic, shape: Episodes
             (train_ways != shape.ways or shape.vary) and not classifier.head.any_ways
         ),
         "with episode.vary, train.folds must be 1": training and shape.vary and settings.folds > 1,
-        "train.folds must be at most episode.shots + episode.queries": (
-            training and settings.folds > shape.shots + shape.queries
+        "train.folds must be at most a training episode's shots + episode.queries": (
+            training and settings.folds > (settings.shots or shape.shots) + shape.queries
         ),
     }
     for message, applies in faults.items():
@@ -98,12 +103,13 @@ def _check_settings(classifier: Classifier, settings: _Episodic, shape: Episodes
 
 def _check_size(config: ConfigDict, classifier: Classifier, views: Views, training: bool) -> None:
     """Refuses what clearly cannot be done, before any image is decoded."""
-    shape, ways = Episodes.read(config), _Episodic.read(config).ways or config.episode.ways
-    needed = classifier.least_bytes(shape.shots * max(shape.ways * views.number, ways if training else 0))
+    shape, settings = Episodes.read(config), _Episodic.read(config)
+    ways, shots = settings.ways or shape.ways, settings.shots or shape.shots
+    needed = classifier.least_bytes(max(shape.ways * shape.shots * views.number, ways * shots * training))
     if needed > memory.device_bytes(sharing=1):
         remedy = "lower data.image_size, model.filters, episode.ways, episode.shots or eval.views"
         raise memory.too_large("one task", needed, remedy, sharing=1)
-    images = config.train.meta_batch * ways * (shape.shots + shape.queries)
+    images = config.train.meta_batch * ways * (shots + shape.queries)
     if training and images > MAX_IMAGES_A_STEP:
         raise UserError(
             f"a step would take {images:,} images, over the limit of {MAX_IMAGES_A_STEP:,}; lower train.meta_batch"
@@ -122,7 +128,7 @@ def _episodic(
     )
     ways, train_ways, fade = shape.ways, settings.ways or shape.ways, settings.multi_step_loss
     released = settings.protocol == "released"
-    encodes_once = settings.folds > 1 or classifier.norm == "running"
+    encodes_once = settings.folds > 1 or settings.turn_loss or classifier.norm == "running"
     _check_settings(classifier, settings, shape, training="train" in drawn)
     _check_size(config, classifier, views, training="train" in drawn)
     source = source_of(config)
@@ -143,14 +149,12 @@ def _episodic(
     usable = {name: split.without(barred[name]) for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
-        count = train_ways if name == "train" else ways
-        episodes.check_split(usable[name], name, count, shape.shots + shape.queries)
+        count, shots = (train_ways, settings.shots or shape.shots) if name == "train" else (ways, shape.shots)
+        episodes.check_split(usable[name], name, count, shots + shape.queries)
         rotations = augmentation.rotations and name == "train"
 
         def draw(key: jax.Array) -> Episode:
-            drawn = episodes.draw_episode(
-                key, usable[name], count, shape.shots, shape.queries, rotations, released
-            )
+            drawn = episodes.draw_episode(key, usable[name], count, shots, shape.queries, rotations, released)
             return episodes.thinned(drawn) if shape.vary else drawn
 
         return Tasks(draw, usable[name].images, episodes.load)
@@ -167,15 +171,38 @@ def _episodic(
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways))
         return losses.mean(where=task.query_labels != UNUSED), Outcome(_accuracy(logits, task.query_labels))
 
+    def init(key: jax.Array) -> Weights:
+        weights = classifier.init(key, ways)
+        if settings.turn_loss:
+            weights["classes"] = init_turns(jax.random.fold_in(key, 1), classifier.width(weights))
+        return weights
+
+    def encoded(weights: Weights, task: Episode) -> tuple[Episode, PyTree, jax.Array | float]:
+        """The task as features, their statistics, and the loss of telling their orientation."""
+        if not settings.turn_loss:
+            return *classifier.encode_once(weights, task), 0.0
+        others = turned(jnp.concatenate([task.support, task.query]))
+        longer, stats = classifier.encode_once(
+            weights, task._replace(query=jnp.concatenate([task.query, others]))
+        )
+        query, of_others = jnp.split(longer.query, [len(task.query)])
+        lost = turn_loss(weights["classes"], jnp.concatenate([longer.support, query]), of_others)
+        return longer._replace(query=query), stats, settings.turn_loss * lost
+
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
-        every_step = fade > 0 and jnp.less(progress, fade)
-        varied, stats = augmentation.of(task), None
+        every_step, varied = fade > 0 and jnp.less(progress, fade), augmentation.of(task)
         if encodes_once:
-            logits, stats = classifier.folded_logits(weights, varied, train_ways, every_step, settings.folds)
+            features, stats, second_loss = encoded(weights, varied)
+            logits = classifier.folded_logits(weights, features, train_ways, every_step, settings.folds)
         else:
-            logits = classifier.query_logits(weights, varied, train_ways, every_step)
+            logits, stats, second_loss = (
+                classifier.query_logits(weights, varied, train_ways, every_step),
+                None,
+                0.0,
+            )
         losses, outcomes = jax.vmap(judge, (0, None))(logits, task)
-        return blend_step_losses(losses, progress, fade), Outcome(outcomes.metric[-1], stats)
+        outcome = Outcome(outcomes.metric[-1], stats if classifier.norm == "running" else None)
+        return blend_step_losses(losses, progress, fade) + second_loss, outcome
 
     @functools.cache
     def inspected(name: str) -> list[Episode]:
@@ -192,7 +219,7 @@ def _episodic(
         metric="accuracy",
         higher_is_better=True,
         tasks={name: tasks(name) for name in drawn},
-        init=functools.partial(classifier.init, ways=ways),
+        init=init,
         loss=loss,
         outputs=outputs,
         validation_outputs=functools.partial(outputs, views=Views()),
@@ -240,7 +267,10 @@ def classification(config: ConfigDict, seen: Seen | None = None, splits: Collect
 @says(
     Traits(
         uses=(*_USES, _Batches),
-        ignores=("train.ways", "train.folds", "train.multi_step_loss", "rule.first_order"),
+        ignores=(
+            *(f"train.{name}" for name in ("ways", "shots", "folds", "turn_loss", "multi_step_loss")),
+            "rule.first_order",
+        ),
     )
 )
 def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[str] = SPLITS) -> Problem:
@@ -255,10 +285,7 @@ def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[
     def init(key: jax.Array) -> Weights:
         weights_key, classes_key = jax.random.split(key)
         weights = episodic.init(weights_key)
-        features, _ = classifier.encode(
-            weights["backbone"], classifier.prepare(jnp.asarray(train.images[:1]))
-        )
-        return weights | {"classes": init_linear(classes_key, features.shape[1], len(train.names))}
+        return weights | {"classes": init_linear(classes_key, classifier.width(weights), len(train.names))}
 
     def loss(weights: Weights, batch: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
         features, stats = classifier.encode(

@@ -63,9 +63,11 @@ def init_network(key: jax.Array, inputs: int, hidden: int, outputs: int) -> dict
 
 
 def apply_network(network: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
-    """Runs the network of `init_network`."""
-    hidden = jax.nn.relu(inputs @ network["hidden_kernel"] + network["hidden_bias"])
-    return jnp.tensordot(hidden, network["output_kernel"], 1) + network["output_bias"]
+    """Runs the network of `init_network`, at full precision: its inputs differ little between tasks."""
+    hidden = jax.nn.relu(
+        jnp.matmul(inputs, network["hidden_kernel"], precision="highest") + network["hidden_bias"]
+    )
+    return jnp.tensordot(hidden, network["output_kernel"], 1, precision="highest") + network["output_bias"]
 
 
 def stepwise(

@@ -103,6 +103,8 @@ def score_run(config: ConfigDict, problem: Problem, trained: Trained, like: Weig
         config=run_folder.stored_form(config),
         episode_scores=final.tolist(),
     )
+    if "computed" in record:
+        results["computed"] = record["computed"]
     if scores.diverged.any():
         results["diverged"] = int(scores.diverged.sum())
     means = {problem.metric: results["per_step"][config.rule.steps]}

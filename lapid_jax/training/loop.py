@@ -84,7 +84,7 @@ def _validate(config: ConfigDict, problem: Problem, scorer: Scorer, progress: Pr
 def run(config: ConfigDict, folder: Path, plan: Plan, progress: Progress) -> None:
     """Takes `progress` to the last step."""
     schedule, record, pace = Schedule.read(config), progress.record, runtime.Pace()
-    problem, feed, fixed, take_steps = plan
+    problem, feed, fixed, take_steps, _ = plan
     validated = problem._replace(outputs=problem.validation_outputs or problem.outputs)
     scorer = Scorer(validated, config, "val", every_step=False)
     periods = (schedule.log_every, schedule.validate_every, schedule.checkpoint_every)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import resource
 import sys
@@ -26,6 +27,8 @@ T = TypeVar("T")
 _CALL_SECONDS = 3.0
 # Slow steps have large temporaries, so they are worth a longer wait. Pre-emption usually allows 30 s.
 _SLOW_CALL_STEPS, _SLOW_CALL_SECONDS = 8, 20.0
+
+log = logging.getLogger(__name__)
 
 
 def start(tasks: int = 1) -> None:
@@ -114,10 +117,11 @@ def peak_memory_mb() -> int:
 @contextlib.contextmanager
 def computing(machine: Machine) -> Iterator[None]:
     """A context with that back end, in which matrix products run at that precision."""
-    with backend.using(machine.backend):
-        names = {"bfloat16": backend.current().bfloat16}
-        with jax.default_matmul_precision(names.get(machine.precision, machine.precision)):
-            yield
+    platform = jax.default_backend()
+    if machine.precision not in ("auto", backend.precision_on(platform, machine.precision)):
+        log.warning("a %s has no precision=%s, so this runs in float32", platform.upper(), machine.precision)
+    with backend.using(machine.backend), backend.at_precision(platform, machine.precision):
+        yield
 
 
 def versions() -> dict[str, str]:

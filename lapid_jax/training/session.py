@@ -45,7 +45,7 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
     with runtime.computing(Machine.read(config)), contextlib.ExitStack() as stack:
         with runtime.together():
             checkpoint = _claim(folder, config, stack) if runtime.is_leader() else None
-        problem, progress = _build(config, folder, checkpoint)
+        problem, progress = build(config, folder, checkpoint)
         trained = progress.record["step"] == config.train.steps and bool(progress.best)
         if trained and (stored := runtime.json_from_leader(lambda: _finished(folder, config))):
             log.info("%s is finished already", folder)
@@ -61,6 +61,7 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
                 run_folder.stored_form(config),
                 runtime.versions(),
             )
+            progress.record["computed"] = planned.computed
             loop.run(config, folder, planned, progress)
             problem = planned.problem
         best = merged(progress.best[0], progress.fixed)
@@ -84,7 +85,7 @@ def _claim(folder: Path, config: ConfigDict, stack: contextlib.ExitStack) -> che
     return checkpoint
 
 
-def _build(
+def build(
     config: ConfigDict, folder: Path, checkpoint: checkpoints.Checkpoint | None
 ) -> tuple[Problem, Progress]:
     """The problem, and the leader's checkpoint or else a fresh start, on every process."""
