@@ -8,12 +8,12 @@ import itertools
 
 import jax
 import numpy as np
+from lapid_jax.predict.frozen import Recipe, fit_head
 
 from lapid_jax.data import episodes
 from lapid_jax.data.images import ImageShape, read_images
 from lapid_jax.data.sources import Benchmark, Division
 from lapid_jax.predict.fitting import pretrained_features
-from lapid_jax.predict.frozen import Recipe, fit_head
 
 WEIGHTS = ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "facebook/dinov2-small"]
 NATIVE_SIZES = {"cifar_fs": 32, "omniglot": 105}

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import math
 import os
 import signal
 import sys
@@ -108,10 +109,16 @@ def _prepare(args: argparse.Namespace) -> None:
 
 
 def _predict(args: argparse.Namespace) -> None:
-    from lapid_jax.predict.command import predict
+    from lapid_jax.predict.command import Options, predict
 
     with _definitions(args.config):
-        predict(args.inputs, args.support, args.weights, args.output, args.sheet, args.class_depth)
+        predict(args.inputs, Options(*(getattr(args, name) for name in Options._fields)))
+
+
+def _sort(args: argparse.Namespace) -> None:
+    from lapid_jax.predict.sorting import sort
+
+    sort(args.table, args.folder)
 
 
 def _report(args: argparse.Namespace) -> None:
@@ -178,17 +185,17 @@ def _parser() -> argparse.ArgumentParser:
         _repeatable(sub, "--preset", "NAME", ", ".join(PRESETS))
 
     predict = command(_predict, "classify images from a few examples of each class")
-    predict.usage = "lapid predict [RUN] --support FOLDER_OR_CSV [options] IMAGE_OR_FOLDER ..."
+    predict.usage = "lapid predict [MODEL] [--support FOLDER_OR_CSV] [options] IMAGE_OR_FOLDER ..."
     predict.add_argument(
         "inputs",
-        nargs="+",
+        nargs="*",
         type=Path,
         metavar="IMAGE_OR_FOLDER",
-        help="the first may be a run or an exported file",
+        help="the first may be a run, an exported file or a saved classifier",
     )
     predict.add_argument(
         "--support",
-        required=True,
+        default=[],
         action="append",
         type=Path,
         metavar="FOLDER_OR_CSV",
@@ -205,12 +212,30 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--weights",
         metavar="NAME_OR_FOLDER",
-        help="with no RUN: pretrained weights (default: facebook/dinov2-small)",
+        help="pretrained weights (default: facebook/dinov2-small)",
     )
     predict.add_argument("--output", type=Path, metavar="FILE.csv", help="write a CSV in place of the table")
     predict.add_argument(
         "--sheet", type=Path, metavar="FILE.png", help="draw the least certain images with their labels"
     )
+    predict.add_argument(
+        "--none-below",
+        type=float,
+        default=-math.inf,
+        metavar="MATCH",
+        help="give no label to an image that matches less well; 1 is like the examples, and 0 unlike them all",
+    )
+    predict.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE.safetensors",
+        help="keep the classifier, which then needs no --support",
+    )
+    sort = command(_sort, "copy images into a folder for each label, and replace nothing")
+    sort.add_argument(
+        "table", type=Path, metavar="FILE.csv", help="from `lapid predict --output`, or your own"
+    )
+    sort.add_argument("folder", type=Path, metavar="FOLDER")
 
     for sub in (evaluate, predict):
         sub.add_argument(

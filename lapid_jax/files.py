@@ -1,12 +1,15 @@
 """Where the cache is, and how a file is written without ever being seen half done."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+import safetensors
 
 from lapid_jax.errors import UserError
 
@@ -49,6 +52,15 @@ def write_whole(path: Path, content: str | bytes) -> None:
     """Replaces `path` with that content."""
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def header_of(path: Path, key: str) -> dict[str, Any] | None:
+    """The JSON under that key of a safetensors file's metadata, or None if it is no such file."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return json.loads((file.metadata() or {})[key])
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError):
+        return None
 
 
 def absolute(path: str) -> str:

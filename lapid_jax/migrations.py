@@ -26,6 +26,7 @@ _LATE_KEYS_1: Stored = {
     "estimator.name": "exact",
     "train.ways": 0,
     "train.shots": 0,
+    "train.queries": 0,
     "train.folds": 1,
     "train.turn_loss": 0.0,
     "train.muon": 0.0,
@@ -34,7 +35,7 @@ _LATE_KEYS_1: Stored = {
     "eval.models": 0,
 }
 _RULE_KEYS_1: dict[str, Values] = {
-    "lapid": {"rule.shared": False, "rule.wide": False, "rule.leak": 0.0},
+    "lapid": {"rule.shared": False, "rule.wide": False, "rule.leak": 0.0, "rule.cues": 0},
     "alfa": {"rule.weight_decay": 5e-6, "rule.detach": True},
     "modgrad": {"rule.context": 300, "rule.hidden": 64, "rule.context_limit": 0.0},
 }

@@ -10,7 +10,7 @@ import optax
 import safetensors.numpy
 
 from lapid_jax.errors import UserError, choose
-from lapid_jax.files import write_whole
+from lapid_jax.files import header_of, write_whole
 from lapid_jax.rules import BUILT_IN, Rule
 from lapid_jax.weights import Arrays, PyTree, filled, named_arrays
 
@@ -46,7 +46,7 @@ def save_rule(path: str | os.PathLike[str], rule: Rule, learned: PyTree) -> None
         raise UserError(
             "only a built-in rule can be saved, since a file holds no code; save the arrays of yours"
         )
-    if Path(path).exists() and not _header(Path(path)):
+    if Path(path).exists() and not header_of(Path(path), _METADATA_KEY):
         raise UserError(f"{path} exists, and is not a saved rule")
     name, arguments = made_by
     for argument, value in arguments.items():
@@ -66,14 +66,6 @@ def save_rule(path: str | os.PathLike[str], rule: Rule, learned: PyTree) -> None
     write_whole(Path(path), safetensors.numpy.save(arrays, {_METADATA_KEY: text}))
 
 
-def _header(path: Path) -> PyTree:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            return json.loads((file.metadata() or {})[_METADATA_KEY])
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError):
-        return None
-
-
 def _of_run(path: Path) -> optax.GradientTransformation:
     # The trainer is slow to import, and a saved rule does not need it.
     from lapid_jax.config import override
@@ -83,6 +75,8 @@ def _of_run(path: Path) -> optax.GradientTransformation:
 
     trained = load_trained(path)
     config = override(trained.config)
+    if config.problem == "features":
+        raise UserError(f"the rule of {path} reads cues that only `predict` measures; give it to that")
     adaptation = Adaptation.from_config(config)
     params: dict[str, PyTree] = {
         name.removeprefix("best/0/"): x
@@ -105,7 +99,7 @@ def load_rule(path_or_run: str | os.PathLike[str]) -> optax.GradientTransformati
     Unless it is `lapid(shared=True)`, or learns nothing, it takes only the layers that it was learned for.
     """
     path = Path(path_or_run)
-    if not (header := _header(path)):
+    if not (header := header_of(path, _METADATA_KEY)):
         return _of_run(path)
     if header["format_version"] != RULE_FORMAT:
         raise UserError(

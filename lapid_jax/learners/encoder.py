@@ -1,7 +1,10 @@
 """A pretrained network as a fixed function from pixels to groups of features, which are cached."""
 
+import functools
 import hashlib
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +15,25 @@ from lapid_jax.data import augmentation, feature_cache
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError
 from lapid_jax.models import BACKBONES, pretrained
+from lapid_jax.settings import Change, Group, setting
 from lapid_jax.weights import Weights
 
 SHAPE = ImageShape(pretrained.IMAGE_SIZE, 3)
 # Raise it when the features of an image change, so that cached ones are not used.
 _VERSION = 1
 _WARP = 0.4
+
+
+@dataclass(frozen=True)
+class Features(Group, section="model"):
+    """Which features of which pretrained network."""
+
+    name: str = setting("facebook/dinov2-small", "Pretrained weights, by their Hugging Face name or folder")
+    readouts: tuple[str, ...] = setting(
+        ("6max", "7x4", "8max", "8std", "9max", "9x4", "10std", "11cls", "11x4", "12cls"),
+        "Groups of features: 9x4 is block 9, averaged on a 4×4 grid",
+    )
+    copies: int = setting(3, "Warped copies of each support image", Change.EVALUATION, low=0, high=15)
 
 
 @jax.jit
@@ -31,10 +47,11 @@ class Encoder:
     def __init__(self, model: pretrained.Pretrained, readouts: Sequence[str]) -> None:
         if not readouts:
             raise UserError("pretrained features need model.readouts")
-        network = BACKBONES[model.backbone](readouts=tuple(readouts))
+        # Matrix products pay only where there is a gradient to take.
+        network = BACKBONES[model.backbone](readouts=tuple(readouts), convolution="lax")
         self.groups: dict[str, int] = network.groups(SHAPE.size)
         self.identity = ascii((_VERSION, model.revision, list(self.groups))).encode()
-        self._weights = jax.device_put(model.weights)
+        self._weights = functools.cache(functools.partial(jax.device_put, model.weights))
 
         @jax.jit
         @jax.default_matmul_precision("float32")  # So that an accelerator gives the CPU's answers.
@@ -71,5 +88,7 @@ class Encoder:
         # Always the same shape, so that it compiles once and no result depends on how many came with it.
         size = 16 if backend.current().batches_image_tasks else 1
         padded = np.pad(images, [(0, -len(images) % size), (0, 0), (0, 0), (0, 0)])
-        batches = [self._encode(self._weights, batch) for batch in np.split(padded, len(padded) // size)]
+        # A CPU is faster with an image on each core than with all its cores on one.
+        turns = zip(np.split(padded, len(padded) // size), itertools.cycle(jax.local_devices()))
+        batches = [self._encode(self._weights(device), batch) for batch, device in turns]
         return np.concatenate(batches)[: len(images)]

@@ -59,7 +59,7 @@ class _Tensors(dict[str, np.ndarray]):
         return super().__getitem__(name)
 
 
-def _locate(source: str) -> Path:
+def _locate(source: str, revision: str | None) -> Path:
     if Path(source).is_dir():
         with contextlib.suppress(OSError, json.JSONDecodeError, KeyError):  # Only timm's folders say.
             _check_architecture(source, json.loads(Path(source, "config.json").read_bytes())["architecture"])
@@ -74,10 +74,12 @@ def _locate(source: str) -> Path:
         _check_architecture(source, source.removeprefix("timm/").partition(".")[0])
     import huggingface_hub  # Slow to import, and only this needs it.
 
-    cached = huggingface_hub.try_to_load_from_cache(source, WEIGHTS_FILE)
+    cached = huggingface_hub.try_to_load_from_cache(source, WEIGHTS_FILE, revision=revision)
     try:
         return Path(
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(source, WEIGHTS_FILE)
+            cached
+            if isinstance(cached, str)
+            else huggingface_hub.hf_hub_download(source, WEIGHTS_FILE, revision=revision)
         )
     except Exception as error:  # The client's failures share no base class.
         reason = str(error).splitlines()[0]
@@ -134,9 +136,9 @@ def _dinov2(tensors: Arrays) -> tuple[str, Arrays]:
     return "dinov2_small", {f"backbone/{name}": array for name, array in flat.items()}
 
 
-def load_pretrained(source: str) -> Pretrained:
-    """Loads timm's ResNet-18, 34 or 50, or `facebook/dinov2-small`, by name or from a folder."""
-    path = _locate(source)
+def load_pretrained(source: str, revision: str | None = None) -> Pretrained:
+    """Loads timm's ResNet-18, 34 or 50, or `facebook/dinov2-small`, by name and commit or from a folder."""
+    path = _locate(source, revision)
     if not path.is_file():
         raise UserError(f"{source} is not a run folder, and has no {WEIGHTS_FILE}")
     try:

@@ -6,6 +6,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 from tqdm import tqdm
@@ -17,11 +18,15 @@ from lapid_jax.data.images import ImageShape, read_image
 from lapid_jax.errors import UserError, some
 from lapid_jax.files import local
 from lapid_jax.models.pretrained import WEIGHTS_FILE
-from lapid_jax.predict.output import check_csv, csv_writer, table_writer
-from lapid_jax.predict.predictor import DEFAULT_WEIGHTS, Prediction, Predictor, learn
+from lapid_jax.predict import saving
+from lapid_jax.predict.assessment import Assessment
+from lapid_jax.predict.models import DEFAULT_WEIGHTS
+from lapid_jax.predict.output import NO_CLASS, check_csv, csv_writer, table_writer
+from lapid_jax.predict.predictor import Details, Predictor, learn, load
 from lapid_jax.predict.support import apart, examples_of
 
 SHEET_IMAGES = 96
+_NAMED = 10
 
 log = logging.getLogger(__name__)
 
@@ -44,19 +49,19 @@ def _check_sheet(path: Path) -> None:
                 raise UserError(f"{path} exists and is not a contact sheet")
 
 
-def _draw_sheet(path: Path, predictions: list[Prediction], total: int, predictor: Predictor) -> None:
+def _draw_sheet(path: Path, predictions: list[Details], total: int, predictor: Predictor) -> None:
     from lapid_jax.report.drawing import panels
 
     with panels(path, len(predictions), 8, (1.6, 2.2)) as axes:
         if total > len(predictions):
             axes[0].figure.suptitle(f"The {len(predictions)} least certain of {total} images")
-        for axis, (file, label, probability) in zip(
+        for axis, (file, label, probability, *_) in zip(
             axes, sorted(predictions, key=lambda p: (p.label, p.probability)), strict=True
         ):
             assert file is not None
             axis.imshow(read_image(file, ImageShape(160, 3), predictor.levels))
             # Numbered, since the font draws some scripts as identical boxes.
-            name = f"{predictor.classes.index(label) + 1}. {text.printable(label)}"
+            name = f"{predictor.classes.index(label) + 1}. {text.printable(label)}" if label else NO_CLASS
             axis.set(
                 title=f"{textwrap.fill(name, 18, max_lines=2)}\n{probability:.0%}",
                 xticks=[],
@@ -65,40 +70,101 @@ def _draw_sheet(path: Path, predictions: list[Prediction], total: int, predictor
             axis.set_xlabel(text.printable(str(file))[-26:], fontsize=6)
 
 
-def predict(
-    inputs: Sequence[Path],
-    support: Sequence[Path],
-    weights: str | None,
-    output: Path | None,
-    sheet: Path | None,
-    class_depth: int = 0,
-) -> None:
-    """Classifies `inputs`, the first of which may be the model. Unreadable images are named, and fail it at the end."""
-    if missing := [path for path in inputs if not path.exists()]:
-        raise UserError(f"{some(missing)} does not exist")
-    run, images = (inputs[0], inputs[1:]) if _is_run(inputs[0]) else (None, inputs)
-    if run is None and weights is None and (inputs[0] / WEIGHTS_FILE).exists():
-        weights, images = str(inputs[0]), inputs[1:]
-    if not images:
+class Options(NamedTuple):
+    """What the command takes beside its images."""
+
+    support: Sequence[Path] = ()
+    class_depth: int = 0
+    weights: str | None = None
+    none_below: float = -math.inf
+    output: Path | None = None
+    sheet: Path | None = None
+    save: Path | None = None
+
+
+def _check_files(images: Sequence[Path], options: Options) -> None:
+    """Refuses before any work is done."""
+    if not images and (options.output or options.sheet or not options.save):
         raise UserError("name at least one image or folder to classify")
+    if math.isnan(options.none_below):
+        raise UserError("--none-below must be a number")
     for path in images:
         if archive_stem(path.name) and path.is_file():
             raise UserError(f"unpack {path} first: only --support may be an archive")
-    if output:
+    if output := options.output:
         check_csv(output)
-        if output.exists() and any(path.exists() and output.samefile(path) for path in support):
+        if output.exists() and any(path.exists() and output.samefile(path) for path in options.support):
             raise UserError(f"{output} is a --support, which must not be replaced; choose another --output")
-    if sheet:
-        _check_sheet(sheet)
-    with examples_of(support, class_depth) as found:
+    if options.sheet:
+        _check_sheet(options.sheet)
+    if options.save:
+        saving.check_target(options.save)
+
+
+def _predictor(
+    run: Path | None, images: Sequence[Path], options: Options
+) -> tuple[Predictor, dict[Path, str]]:
+    """It, and the label of each image that is one of its examples."""
+    if run and saving.is_saved(run):
+        if options.support:
+            raise UserError(f"{run} is a saved classifier, and takes no --support; leave one of them out")
+        return load(run, weights=options.weights), {}
+    if not options.support:
+        raise UserError("give examples with --support, or first a classifier from --save")
+    with examples_of(options.support, options.class_depth) as found:
         examples, given = apart(found, images)
         classes = by_class(examples)
-        predictor = learn(classes, run, weights=weights)
+        predictor = learn(classes, run, weights=options.weights)
     counts = (f"{text.printable(name)} ({len(examples)})" for name, examples in classes.items())
-    log.info(
-        "adapted %s to %d classes: %s", run or weights or DEFAULT_WEIGHTS, len(classes), some(counts, 20)
-    )
-    doubtful: list[tuple[float, int, Prediction]] = []
+    model = run or options.weights or DEFAULT_WEIGHTS
+    log.info("adapted %s to %d classes: %s", model, len(classes), some(counts, 20))
+    return predictor, given
+
+
+def _tell(assessment: Assessment | None) -> None:
+    if not assessment:
+        log.info("the accuracy to expect is unknown: that takes two examples of a class")
+        return
+    accuracy, (low, high), examples, confusions, suspects, low_match = assessment
+    lines = [
+        f"expect about {accuracy:.0%} right ({low:.0%} to {high:.0%}), by {examples} examples left out in turn; "
+        f"--none-below {low_match:.2f} would turn away 1 in 20 of them"
+    ]
+    if confusions:
+        pairs = (
+            f"{first} and {second} ({mistakes} of {count})" for first, second, mistakes, count in confusions
+        )
+        lines.append(f"it confuses {some(pairs, _NAMED)}")
+    lines += [
+        f"{example} may be mislabelled: it is given as {label}, and looks like {likelier} ({probability:.0%})"
+        for example, label, likelier, probability in suspects[:_NAMED]
+    ]
+    if len(suspects) > _NAMED:
+        lines.append(f"{len(suspects) - _NAMED} more examples may be mislabelled")
+    for line in lines:
+        log.info("%s", text.printable(line))
+
+
+def predict(inputs: Sequence[Path], options: Options) -> None:
+    """Classifies `inputs`, the first of which may be the model. Unreadable images are named, and fail it at the end."""
+    if missing := [path for path in inputs if not path.exists()]:
+        raise UserError(f"{some(missing)} does not exist")
+    run, images = (inputs[0], inputs[1:]) if inputs and _is_run(inputs[0]) else (None, inputs)
+    if inputs and run is None and options.weights is None and (inputs[0] / WEIGHTS_FILE).exists():
+        options, images = options._replace(weights=str(inputs[0])), inputs[1:]
+    _check_files(images, options)
+    predictor, given = _predictor(run, images, options)
+    _tell(predictor.assessment)
+    if options.save:
+        predictor.save(options.save)
+        log.info("saved the classifier as %s", options.save)
+    if images:
+        _classify(predictor, images, given, options)
+
+
+def _classify(predictor: Predictor, images: Sequence[Path], given: dict[Path, str], options: Options) -> None:
+    output, sheet = options.output, options.sheet
+    doubtful: list[tuple[float, int, Details]] = []
     count = faults = known = 0
 
     def note_fault(message: str) -> None:
@@ -108,7 +174,7 @@ def predict(
 
     with csv_writer(output) if output else table_writer(predictor.classes) as write:
         predictions = tqdm(
-            predictor.classify(images, note_fault),
+            predictor.details(images, note_fault),
             unit="image",
             leave=False,
             disable=None if output else True,
@@ -116,9 +182,13 @@ def predict(
         for prediction in predictions:
             if prediction.path in given:
                 known += 1
-                write(Prediction(prediction.path, given[prediction.path], math.nan))
+                write(Details(prediction.path, given[prediction.path], math.nan, "", math.nan, math.nan))
                 continue
             count += 1
+            if prediction.match < options.none_below:
+                # The likeliest class stays in view, as the runner-up.
+                path, label, probability, _, _, match = prediction
+                prediction = Details(path, "", 0.0, label, probability, match)
             write(prediction)
             keep = heapq.heappush if len(doubtful) < SHEET_IMAGES else heapq.heappushpop
             keep(doubtful, (-prediction.probability, count, prediction))

@@ -10,9 +10,10 @@ from pathlib import Path
 from lapid_jax import text
 from lapid_jax.errors import UserError
 from lapid_jax.files import cache_folder, local, replacing, write_whole
-from lapid_jax.predict.predictor import Prediction
+from lapid_jax.predict.predictor import Details
 
-Writer = Callable[[Prediction], object]
+NO_CLASS = "(none)"
+Writer = Callable[[Details], object]
 
 
 def _receipt(path: Path) -> Path:
@@ -36,20 +37,25 @@ def check_csv(path: Path) -> None:
         )
 
 
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.4f}"
+    return text.spreadsheet(str(value))
+
+
 @contextlib.contextmanager
 def csv_writer(path: Path) -> Iterator[Writer]:
-    """The file appears when the context ends well. An example's row has no probability."""
+    """The file appears when the context ends well. An example's row has no numbers, and one of no class no label."""
     with replacing(path) as draft:
         with draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
             writer = csv.writer(file)
-            writer.writerow(["path", "label", "probability"])
+            writer.writerow(Details._fields)
 
-            def write(prediction: Prediction) -> None:
-                name = str(prediction.path)
+            def write(found: Details) -> None:
+                name = str(found.path)
                 # "./" disarms a path and leaves it a path.
                 name = name if text.spreadsheet(name) == name else f"./{name}"
-                probability = "" if math.isnan(prediction.probability) else f"{prediction.probability:.4f}"
-                writer.writerow([name, text.spreadsheet(prediction.label), probability])
+                writer.writerow([name, *map(_cell, found[1:])])
 
             yield write
         check_csv(path)  # It may have been edited while the images were classified.
@@ -61,11 +67,11 @@ def csv_writer(path: Path) -> Iterator[Writer]:
 @contextlib.contextmanager
 def table_writer(classes: Sequence[str]) -> Iterator[Writer]:
     """To the terminal."""
-    width = max(len(text.printable(name)) for name in ["label", *classes])
+    width = max(len(text.printable(name)) for name in ["label", NO_CLASS, *classes])
     print(f"{'label':{width}}  probability  path")
 
-    def write(prediction: Prediction) -> None:
-        path, label, probability = prediction
+    def write(found: Details) -> None:
+        path, label, probability = found.path, found.label or NO_CLASS, found.probability
         certainty = "example" if math.isnan(probability) else f"{probability:.3f}"
         print(f"{text.printable(label):{width}}  {certainty:>11}  {text.printable(str(path))}")
 

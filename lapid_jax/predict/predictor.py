@@ -4,17 +4,18 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from PIL import Image
+from tqdm import tqdm
 
-from lapid_jax.data.archives import Member
+from lapid_jax.data.archives import File, Member
 from lapid_jax.data.classes import by_class
 from lapid_jax.data.images import (
-    ImageShape,
     Picture,
     as_picture,
     image_files,
@@ -25,13 +26,16 @@ from lapid_jax.data.images import (
 from lapid_jax.data.levels import Levels
 from lapid_jax.data.twins import Twins
 from lapid_jax.errors import UserError, some
-from lapid_jax.predict import fitting
-from lapid_jax.predict.fitting import OnImages
+from lapid_jax.predict import fitting, saving
+from lapid_jax.predict.assessment import Assessment
+from lapid_jax.predict.fitting import Learned
+from lapid_jax.predict.models import DEFAULT_WEIGHTS, Model, model_of, shipped_model
 from lapid_jax.predict.support import examples_of
-from lapid_jax.training import runtime
+from lapid_jax.training import load_trained, runtime
 
-DEFAULT_WEIGHTS = "facebook/dinov2-small"
 MAX_SUPPORT_IMAGES = 100_000
+# On CPU, each takes a copy of the pretrained weights, and an image at a time.
+_CORES = 8
 
 Source = str | os.PathLike[str]
 Images = str | Picture | Iterable[str | Picture]
@@ -47,6 +51,18 @@ class Prediction(NamedTuple):
     probability: float
 
 
+class Details(NamedTuple):
+    """A `Prediction`, and more."""
+
+    path: Path | None
+    label: str
+    probability: float
+    runner_up: str
+    runner_up_probability: float
+    match: float
+    """About 1 for an image just like the examples of its class, and about 0 for one like none of the examples."""
+
+
 def _pictures(images: Images) -> Iterator[Picture]:
     shape: tuple[int, ...] = getattr(images, "shape", ())
     single = (
@@ -59,71 +75,87 @@ def _pictures(images: Images) -> Iterator[Picture]:
         yield from image_files(picture) if isinstance(picture, Path) else [picture]
 
 
-class _Row(NamedTuple):
-    picture: Picture
+class _Batch(NamedTuple):
+    pictures: list[Picture]
     pixels: np.ndarray
-    result: np.ndarray
-    fault: str
+    faults: dict[int, str]
 
 
-def _in_batches(
-    function: OnImages, shape: ImageShape, levels: Levels, pictures: Iterator[Picture]
-) -> Iterator[_Row]:
-    """Each picture with its row of `function`, or with what is wrong with it."""
-    # Always the same shape, so that it compiles once and an image's result cannot depend on how many came with it.
-    size = int(np.clip(2**18 // shape.size**2, 4, 64))
+def _batches(model: Model, levels: Levels, pictures: Iterator[Picture]) -> Iterator[_Batch]:
+    """The pictures, decoded. The next are read while these are worked on."""
 
-    def rows(
-        batch: list[Picture], pixels: np.ndarray, result: jax.Array | np.ndarray, faults: dict[int, str]
-    ) -> Iterator[_Row]:
-        collected = np.asarray(result)
-        for index, picture in enumerate(batch):
-            yield _Row(picture, pixels[index], collected[index], faults.get(index, ""))
+    def read(batch: list[Picture]) -> _Batch:
+        return _Batch(batch, *read_images(batch, model.shape, levels))
 
-    pending: Iterable[_Row] = ()
-    while batch := list(itertools.islice(pictures, size)):
-        pixels, faults = read_images(batch, shape, levels)
-        # Dispatched before the last batch is collected, so that decoding overlaps the device's work.
-        result = function(np.pad(pixels, [(0, size - len(batch)), (0, 0), (0, 0), (0, 0)]))
-        yield from pending
-        pending = rows(batch, pixels, result, faults)
-    yield from pending
-
-
-def _results(rows: Iterable[_Row]) -> np.ndarray:
-    kept = [(row.result, row.fault) for row in rows]
-    if faults := [fault for _, fault in kept if fault]:
-        raise unreadable(faults)
-    return np.array([result for result, _ in kept])
+    with ThreadPoolExecutor(1) as reader:
+        pending: list[Future[_Batch]] = []
+        while batch := list(itertools.islice(pictures, fitting.batch_size(model))):
+            pending.append(reader.submit(read, batch))
+            if len(pending) > 1:
+                yield pending.pop(0).result()
+        yield from (future.result() for future in pending)
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """What `learn` returns. Images are files, folders or arrays, singly or in any iterable."""
+    """What `learn` and `load` return. Images are files, folders or arrays, singly or in any iterable."""
 
     classes: list[str]
     levels: Levels
     """Black and white in the support set, for images of over 8 bits."""
-    _shape: ImageShape
-    _probabilities: OnImages
+    assessment: Assessment | None
+    """What to expect of it. None if no class has two examples."""
+    _learned: Learned
 
-    def _rows(self, images: Images) -> Iterator[_Row]:
-        return _in_batches(self._probabilities, self._shape, self.levels, _pictures(images))
+    def _judged(
+        self, images: Images, on_error: Callable[[str], None] | None
+    ) -> Iterator[tuple[Picture, np.ndarray, float]]:
+        model = self._learned.model
+        for pictures, pixels, faults in _batches(model, self.levels, _pictures(images)):
+            probabilities, matches = self._learned.probabilities(model.encode(pixels, 0))
+            for index, picture in enumerate(pictures):
+                if index not in faults:
+                    yield picture, probabilities[index], float(matches[index])
+                elif on_error:
+                    on_error(faults[index])
+                else:
+                    raise unreadable([faults[index]])
 
     def probabilities(self, images: Images) -> np.ndarray:
         """A row for each image, and a column for each of `classes`."""
-        return _results(self._rows(images)).reshape(-1, len(self.classes))
+        faults: list[str] = []
+        rows = [row for _, row, _ in self._judged(images, faults.append)]
+        if faults:
+            raise unreadable(faults)
+        return np.reshape(rows, (-1, len(self.classes)))
+
+    def details(self, images: Images, on_error: Callable[[str], None] | None = None) -> Iterator[Details]:
+        """`classify`, with each image's runner-up and match."""
+        for picture, row, match in self._judged(images, on_error):
+            first, second = np.argsort(-row, kind="stable")[:2]
+            path = picture if isinstance(picture, Path) else None
+            yield Details(
+                path, self.classes[first], float(row[first]), self.classes[second], float(row[second]), match
+            )
 
     def classify(self, images: Images, on_error: Callable[[str], None] | None = None) -> Iterator[Prediction]:
         """Predictions in order, in flat memory. An unreadable image raises, unless `on_error` takes the message."""
-        for picture, _, result, fault in self._rows(images):
-            if not fault:
-                path = picture if isinstance(picture, Path) else None
-                yield Prediction(path, self.classes[result.argmax()], float(result.max()))
-            elif on_error:
-                on_error(fault)
-            else:
-                raise unreadable([fault])
+        return (Prediction(*found[:3]) for found in self.details(images, on_error))
+
+    def save(self, path: Source) -> None:
+        """Writes a `.safetensors` file for `load`. It replaces no file."""
+        saving.save(Path(path), saving.Saved(self.classes, self.levels, self.assessment, self._learned))
+
+
+def load(path: Source, *, weights: str | Path | None = None) -> Predictor:
+    """Reads what `Predictor.save` wrote. It needs no examples, and runs no code from the file.
+
+    Args:
+        path: The file.
+        weights: A folder with its pretrained weights, in place of those on Hugging Face.
+    """
+    runtime.start(_CORES)
+    return Predictor(*saving.load(Path(path), str(weights) if weights else None))
 
 
 def learn(
@@ -138,16 +170,14 @@ def learn(
     Args:
         support: A folder or archive of class folders, a CSV of files and labels, a list of those, or a dict from
             class name to files or arrays.
-        run: A run folder or an exported file.
-        weights: With no run, the Hugging Face name or the folder of pretrained weights.
+        run: A run folder or an exported file: a classifier's, or a rule's for pretrained features.
+        weights: The Hugging Face name or the folder of pretrained weights.
         class_depth: How deep the class folders lie, where their names do not tell.
 
     Returns:
         A `Predictor` for those classes.
     """
-    if run is not None and weights is not None:
-        raise UserError("give a run or pretrained weights, not both")
-    runtime.start()
+    runtime.start(_CORES)
     if isinstance(support, Mapping):
         return _learn({str(name): list(_pictures(images)) for name, images in support.items()}, run, weights)
     sources = [support] if isinstance(support, str | os.PathLike) else list(support)
@@ -171,16 +201,37 @@ def _learn(
         raise UserError(
             f"the support set has {len(pictures):,} images, over the limit of {MAX_SUPPORT_IMAGES:,}"
         )
-    names, twins, levels = list(classes), Twins(), levels_of(pictures)
+    names, levels = list(classes), levels_of(pictures)
     labels = np.repeat(np.arange(len(names)), [len(members) for members in classes.values()])
-    prepare = fitting.of_pretrained if run is None else fitting.of_run
-    model = prepare(str(run or weights or DEFAULT_WEIGHTS), labels, len(names))
+    if run is None:
+        model = shipped_model(str(weights or DEFAULT_WEIGHTS), len(names))
+    else:
+        model = model_of(load_trained(run), len(names), str(weights) if weights else None)
+    rows, digests = _encoded(model, levels, pictures, [names[label] for label in labels])
+    examples = [
+        str(picture) if isinstance(picture, File) else f"image {place} of {name}"
+        for name, members in classes.items()
+        for place, picture in enumerate(members)
+    ]
+    learned, assessment = fitting.fit(model, rows, labels, digests, names, examples)
+    return Predictor(names, levels, assessment, learned)
 
-    def noted(row: _Row, label: np.integer) -> _Row:
-        twins.add(row.pixels, row.picture, names[label])
-        return row
 
-    encoded = _results(map(noted, _in_batches(model.encode, model.shape, levels, iter(pictures)), labels))
+def _encoded(
+    model: Model, levels: Levels, pictures: Sequence[Picture], labels: Sequence[str]
+) -> tuple[jax.Array, list[bytes]]:
+    """The examples' rows, and the digests of their pixels."""
+    twins, digests, faults, rows = Twins(), list[bytes](), list[str](), np.empty(0)
+    with tqdm(total=len(pictures), desc="examples", unit="image", leave=False, disable=None) as bar:
+        for batch in _batches(model, levels, iter(pictures)):
+            first, encoded = len(digests), model.encode(batch.pixels, len(pictures))
+            rows = rows if first else np.empty((len(pictures), *encoded.shape[1:]), encoded.dtype)
+            rows[first : first + len(encoded)] = encoded
+            digests += map(twins.add, batch.pixels, batch.pictures, labels[first : first + len(encoded)])
+            faults += batch.faults.values()
+            bar.update(len(encoded))
+    if faults:
+        raise unreadable(faults)
     if twins.clashes:
         raise UserError(f"the same picture has two labels: {some(twins.clashes.values())}; keep one")
-    return Predictor(names, levels, model.shape, model.fit(encoded))
+    return jax.device_put(rows), digests

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +50,21 @@ class _Episodic(Group, section="train"):
     shots: int = setting(
         0, "Support images a class in a training episode; 0 is episode.shots", low=0, high=1000
     )
+    queries: int = setting(
+        0, "Query images a class in a training episode; 0 is episode.queries", low=0, high=1000
+    )
     turn_loss: float = setting(0.0, "The weight of a loss for telling which way up an image is", low=0)
     folds: int = setting(
         1, "Times that a training episode is divided into support and queries", low=1, high=100
     )
     multi_step_loss: MultiStepLoss = 0.0
     log_spectra: bool = setting(False, "Log the spectra of inner gradients and updates", Change.FREELY)
+
+    def in_training(self, shape: Episodes) -> Episodes:
+        """The shape of a training episode."""
+        return Episodes(
+            self.ways or shape.ways, self.shots or shape.shots, self.queries or shape.queries, shape.vary
+        )
 
 
 @dataclass(frozen=True)
@@ -66,8 +75,8 @@ class _Batches(Group, section="train"):
 _USES = (Data, Pixels, Augmentation, Episodes, Network, InnerLoop, Descent, _Episodic, Views)
 
 
-def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    # A diverged task counts as wrong, whatever argmax makes of NaN.
+def accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """A diverged task counts as wrong, whatever argmax makes of NaN."""
     return jnp.mean((logits.argmax(-1) == labels) & jnp.isfinite(logits).all(-1), where=labels != UNUSED)
 
 
@@ -80,20 +89,20 @@ def _nearest_pixels(task: Episode) -> jax.Array:
 
 def _check_settings(classifier: Classifier, settings: _Episodic, shape: Episodes, training: bool) -> None:
     """Refuses settings that contradict each other."""
-    released, train_ways = settings.protocol == "released", settings.ways or shape.ways
+    released, trained = settings.protocol == "released", settings.in_training(shape)
     faults = {
         "the released protocol needs model.norm=batch; --preset released sets both": (
             released and classifier.norm != "batch"
         ),
         "the released protocol has episodes of one shape, so it takes no episode.vary": released
         and shape.vary,
-        "train.ways must be at least 2, or 0 for episode.ways": train_ways < 2,
+        "train.ways must be at least 2, or 0 for episode.ways": trained.ways < 2,
         "a learned head has a fixed number of classes, so it takes no train.ways or episode.vary": (
-            (train_ways != shape.ways or shape.vary) and not classifier.head.any_ways
+            (trained.ways != shape.ways or shape.vary) and not classifier.head.any_ways
         ),
         "with episode.vary, train.folds must be 1": training and shape.vary and settings.folds > 1,
-        "train.folds must be at most a training episode's shots + episode.queries": (
-            training and settings.folds > (settings.shots or shape.shots) + shape.queries
+        "train.folds must be at most a training episode's shots + queries": (
+            training and settings.folds > trained.shots + trained.queries
         ),
     }
     for message, applies in faults.items():
@@ -103,13 +112,15 @@ def _check_settings(classifier: Classifier, settings: _Episodic, shape: Episodes
 
 def _check_size(config: ConfigDict, classifier: Classifier, views: Views, training: bool) -> None:
     """Refuses what clearly cannot be done, before any image is decoded."""
-    shape, settings = Episodes.read(config), _Episodic.read(config)
-    ways, shots = settings.ways or shape.ways, settings.shots or shape.shots
-    needed = classifier.least_bytes(max(shape.ways * shape.shots * views.number, ways * shots * training))
+    shape = Episodes.read(config)
+    trained = _Episodic.read(config).in_training(shape)
+    needed = classifier.least_bytes(
+        max(shape.ways * shape.shots * views.number, trained.ways * trained.shots * training)
+    )
     if needed > memory.device_bytes(sharing=1):
         remedy = "lower data.image_size, model.filters, episode.ways, episode.shots or eval.views"
         raise memory.too_large("one task", needed, remedy, sharing=1)
-    images = config.train.meta_batch * ways * (shots + shape.queries)
+    images = config.train.meta_batch * trained.ways * (trained.shots + trained.queries)
     if training and images > MAX_IMAGES_A_STEP:
         raise UserError(
             f"a step would take {images:,} images, over the limit of {MAX_IMAGES_A_STEP:,}; lower train.meta_batch"
@@ -126,7 +137,7 @@ def _episodic(
         Augmentation.read(config),
         Scoring.read(config).split,
     )
-    ways, train_ways, fade = shape.ways, settings.ways or shape.ways, settings.multi_step_loss
+    ways, train_ways, fade = shape.ways, settings.in_training(shape).ways, settings.multi_step_loss
     released = settings.protocol == "released"
     encodes_once = settings.folds > 1 or settings.turn_loss or classifier.norm == "running"
     _check_settings(classifier, settings, shape, training="train" in drawn)
@@ -149,12 +160,12 @@ def _episodic(
     usable = {name: split.without(barred[name]) for name, split in data.items()}
 
     def tasks(name: str) -> Tasks:
-        count, shots = (train_ways, settings.shots or shape.shots) if name == "train" else (ways, shape.shots)
-        episodes.check_split(usable[name], name, count, shots + shape.queries)
+        count, shots, queries, _ = astuple(settings.in_training(shape) if name == "train" else shape)
+        episodes.check_split(usable[name], name, count, shots + queries)
         rotations = augmentation.rotations and name == "train"
 
         def draw(key: jax.Array) -> Episode:
-            drawn = episodes.draw_episode(key, usable[name], count, shots, shape.queries, rotations, released)
+            drawn = episodes.draw_episode(key, usable[name], count, shots, queries, rotations, released)
             return episodes.thinned(drawn) if shape.vary else drawn
 
         return Tasks(draw, usable[name].images, episodes.load)
@@ -169,7 +180,7 @@ def _episodic(
 
     def judge(logits: jax.Array, task: Episode) -> tuple[jax.Array, Outcome]:
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(task.query_labels, train_ways))
-        return losses.mean(where=task.query_labels != UNUSED), Outcome(_accuracy(logits, task.query_labels))
+        return losses.mean(where=task.query_labels != UNUSED), Outcome(accuracy(logits, task.query_labels))
 
     def init(key: jax.Array) -> Weights:
         weights = classifier.init(key, ways)
@@ -223,7 +234,7 @@ def _episodic(
         loss=loss,
         outputs=outputs,
         validation_outputs=functools.partial(outputs, views=Views()),
-        score=lambda logits, task: _accuracy(logits, task.query_labels),
+        score=lambda logits, task: accuracy(logits, task.query_labels),
         references={"pixel_nearest_neighbour": _nearest_pixels},
         inspect=lambda weights: inspector.arrays(scored, inspected(scored_split), weights),
         watch=watch,
@@ -268,7 +279,10 @@ def classification(config: ConfigDict, seen: Seen | None = None, splits: Collect
     Traits(
         uses=(*_USES, _Batches),
         ignores=(
-            *(f"train.{name}" for name in ("ways", "shots", "folds", "turn_loss", "multi_step_loss")),
+            *(
+                f"train.{name}"
+                for name in ("ways", "shots", "queries", "folds", "turn_loss", "multi_step_loss")
+            ),
             "rule.first_order",
         ),
     )
@@ -294,7 +308,7 @@ def supervised(config: ConfigDict, seen: Seen | None = None, splits: Collection[
         logits = classifier.head.logits(weights["head"], weights["classes"], features)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.support_labels)
         return losses.mean(), Outcome(
-            _accuracy(logits, batch.support_labels), stats if "stats" in weights else None
+            accuracy(logits, batch.support_labels), stats if "stats" in weights else None
         )
 
     draw = functools.partial(episodes.draw_batch, split=train, size=_Batches.read(config).batch_size)

@@ -18,7 +18,7 @@ from lapid_jax.weights import PyTree
 
 # Keeps logs and roots, and their derivatives, finite at a constant layer or a zero gradient.
 _FLOOR = 1e-10
-_SHARED_WIDTH, _SHARED_EXTRAS = 32, 3
+_SHARED_WIDTH, _SHAPE_CUES = 32, 2
 # The bound on the logarithm of a wide factor.
 _WIDE_RANGE = 3.0
 _SATURATED = 0.9
@@ -100,13 +100,19 @@ def _wide(outputs: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.exp(_WIDE_RANGE * places), places
 
 
-def _shared_outputs(generator: PyTree, seen: jax.Array, grads: PyTree, step: jax.Array) -> jax.Array:
-    """Each layer's outputs, from its own statistics, their mean over all layers, its shape and the step."""
+def _shapes(grads: PyTree) -> np.ndarray:
+    """What tells layers apart where the caller gives no cues."""
+    return np.array([(0.1 * np.log(max(jnp.size(x), 1)), jnp.ndim(x) > 1) for x in jax.tree.leaves(grads)]).T
+
+
+def _shared_outputs(
+    generator: PyTree, seen: jax.Array, cues: jax.Array | np.ndarray, step: jax.Array
+) -> jax.Array:
+    """Each layer's outputs, from its own statistics, their mean over all layers, its cues and the step."""
     own = jnp.arcsinh(seen.T)  # Another model's statistics may be of any size.
-    shapes = np.array([(0.1 * np.log(max(jnp.size(x), 1)), jnp.ndim(x) > 1) for x in jax.tree.leaves(grads)])
     # The step enters in a form that settles, so that steps past the trained ones meet nothing new.
     common = jnp.append(own.mean(0), 1 / (1 + step))
-    features = jnp.hstack([own, shapes.astype(own.dtype), jnp.broadcast_to(common, (len(own), len(common)))])
+    features = jnp.hstack([own, cues.T.astype(own.dtype), jnp.broadcast_to(common, (len(own), len(common)))])
     return base.apply_network(generator, features).T
 
 
@@ -128,6 +134,10 @@ def lapid(
     leak: Annotated[
         float, Setting("If positive, where a generated weight decay starts", low=0, high=1)
     ] = 0.0,
+    cues: Annotated[
+        int,
+        Setting("With shared: how many numbers describe a layer, in place of its shape", low=0, high=1000),
+    ] = 0,
 ) -> base.Rule:
     """LA-PID: `gain = base[step, layer] × 2·sigmoid(network(statistics))[layer]`.
 
@@ -140,7 +150,8 @@ def lapid(
 
     With `shared`, the factor is wide, `base` is one number a term, and one network reads each layer's own
     statistics and a summary of the rest. That rule fits any model. Otherwise it takes only the layers that `init`
-    saw, by name.
+    saw, by name. With `cues` too, `update` needs the extra argument `cues`, of shape `(cues, layers)`: whatever you
+    know of each layer and the task, which the network reads in place of the layer's shape.
 
     References:
         Yu et al., Enabling Few-Shot Learning with PID Control: A Layer Adaptive Optimizer, ICML 2024.
@@ -150,7 +161,9 @@ def lapid(
     scaled = [position for position, index in enumerate(used) if "pid"[index] in generated]
     if not set(terms + generated) <= set("pid") or not scaled or not statistics:
         raise UserError("lapid needs an input, and `terms` and `generated` must share a letter of 'pid'")
-    rates = [learning_rate] * len(used)
+    if cues and not shared:
+        raise UserError("only lapid's shared generator reads cues")
+    rates, cue_count = [learning_rate] * len(used), cues
     if leak:
         scaled.append(len(rates))
         rates.append(leak)
@@ -158,7 +171,7 @@ def lapid(
     def init(key: jax.Array, params: PyTree) -> PyTree:
         if shared:
             generator = base.init_network(
-                key, 2 * len(statistics) + _SHARED_EXTRAS, _SHARED_WIDTH, len(scaled)
+                key, 2 * len(statistics) + (cue_count or _SHAPE_CUES) + 1, _SHARED_WIDTH, len(scaled)
             )
             return {"log_base": jnp.log(base.step_table(1, 0.0, rates)), "generator": generator}
         layers = len(jax.tree.leaves(params))
@@ -184,6 +197,7 @@ def lapid(
             params: PyTree = None,
             *,
             value: jax.Array | None = None,
+            cues: jax.Array | None = None,
             **unused: object,
         ) -> tuple[PyTree, LaPidState]:
             if params is None:
@@ -191,12 +205,18 @@ def lapid(
             if value is None and "loss" in inputs:
                 raise ValueError("this LA-PID reads the loss: call update(grads, state, params, value=loss)")
             layers = Packing(grads)
+            if cue_count and (cues is None or cues.shape != (cue_count, layers.count)):
+                given = "none" if cues is None else cues.shape
+                raise UserError(
+                    f"this LA-PID reads cues of shape {(cue_count, layers.count)}, and got {given}"
+                )
             step = _Step(layers.pack(params), layers.pack(grads), state.pid.previous, value)
             seen = jnp.stack(
                 [jnp.broadcast_to(measure(layers, step), layers.count) for measure in statistics]
             )
             if shared:
-                factors, places = _wide(_shared_outputs(learned["generator"], seen, grads, state.pid.count))
+                known = cues if cue_count and cues is not None else _shapes(grads)
+                factors, places = _wide(_shared_outputs(learned["generator"], seen, known, state.pid.count))
             else:
                 outputs = base.apply_network(learned["generator"], seen.ravel())
                 # Adam moves a sum over many units far faster than it moves the table.

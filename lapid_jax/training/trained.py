@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 from lapid_jax import run_folder
 from lapid_jax.config import flatten, restored
 from lapid_jax.errors import UserError
-from lapid_jax.files import write_whole
+from lapid_jax.files import header_of, write_whole
 from lapid_jax.records import Record
+from lapid_jax.settings import Values
 from lapid_jax.training import checkpoints
 from lapid_jax.weights import Arrays, Weights, filled, named_arrays
 
@@ -73,13 +74,29 @@ def load_trained(path: str | Path) -> Trained:
         if checkpoint is None:
             raise UserError(f"{path} has no checkpoint yet")
         return best_of(config, checkpoint)
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
-        raise UserError(f"{path} is neither a run folder nor a whole file from `lapid export`") from error
+    if not (header := header_of(path, _METADATA_KEY)):
+        raise UserError(f"{path} is neither a run folder nor a whole file from `lapid export`")
+    return unpacked(header, safetensors.numpy.load_file(path), path)
+
+
+def packed(trained: Trained) -> tuple[Values, Arrays]:
+    """The best model as a file's header and arrays, with no paths of this machine."""
+    values = flatten(trained.config)
+    values["model.init_from"] = Path(values["model.init_from"]).name
+    if values["problem"] == "features" and Path(values["model.name"]).is_dir():
+        values["model.name"] = Path(values["model.name"]).absolute().name
+    if "data.path" in values:
+        values["data.path"] = ""
+    config = run_folder.stored_form(restored(values))
+    record = {**trained.record, "best": trained.record["best"][:1], "config": config}
+    arrays = {name: array for name, array in trained.arrays.items() if name.startswith("best/0/")}
+    return {"config": config, "record": record}, arrays
+
+
+def unpacked(header: Values, arrays: Arrays, path: Path) -> Trained:
+    """The inverse of `packed`, for what was read from that file."""
     config = run_folder.from_stored_form(header["config"], path)
-    return Trained(config, safetensors.numpy.load_file(path), run_folder.record_from(header["record"], path))
+    return Trained(config, arrays, run_folder.record_from(header["record"], path))
 
 
 def export(run: str | Path, output: str | Path) -> None:
@@ -87,18 +104,9 @@ def export(run: str | Path, output: str | Path) -> None:
     trained = load_trained(run)
     if Path(output).exists():
         raise UserError(f"{output} exists already")
-    values = flatten(trained.config)
-    values["model.init_from"] = Path(values["model.init_from"]).name
-    if "data.path" in values:
-        values["data.path"] = ""
-    config = run_folder.stored_form(restored(values))
-    header = {
-        "config": config,
-        "record": {**trained.record, "best": trained.record["best"][:1], "config": config},
-    }
-    arrays = {name: array for name, array in trained.arrays.items() if name.startswith("best/0/")}
+    header, arrays = packed(trained)
     write_whole(Path(output), safetensors.numpy.save(arrays, {_METADATA_KEY: json.dumps(header)}))
     chosen, reached = trained.record["best"][0]["step"], trained.record["step"]
     log.info(
-        "wrote the model of step %d, from a run at step %d of %d", chosen, reached, values["train.steps"]
+        "wrote the model of step %d, from a run at step %d of %d", chosen, reached, trained.config.train.steps
     )
