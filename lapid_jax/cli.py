@@ -41,17 +41,18 @@ def _print_results(results: Results) -> None:
 def _resolve(args: argparse.Namespace) -> tuple["ConfigDict", Path]:
     """The config that the arguments give, and its usual run folder."""
     from lapid_jax import run_folder
+    from lapid_jax.bucket import opened
     from lapid_jax.config import load_config, override
 
     file = Path(args.config)
     if file.suffix != ".json":
-        return load_config(args.config, args.changes, args.preset), Path(
-            "runs", "-".join([file.stem, *args.preset])
-        )
-    stored = run_folder.from_stored_form(run_folder.read_json(file), file)
+        usual = Path("runs", "-".join([file.stem, *args.preset]))
+        return load_config(args.config, args.changes, args.preset), usual
+    with opened(file.parent) as folder:
+        stored = run_folder.from_stored_form(run_folder.read_json(folder.path / file.name), file)
+        resumable = (folder.path / run_folder.CHECKPOINTS).exists()
     if stored.code:
         raise UserError(f"{file} came from a Python file with code of its own; give that file as --config")
-    resumable = file.with_name(run_folder.CHECKPOINTS).exists()
     workdir = file.parent if resumable else Path("runs", file.absolute().parent.name)
     return override(stored, args.changes, args.preset), workdir
 
@@ -166,7 +167,9 @@ def _parser() -> argparse.ArgumentParser:
     for sub in (train, config):
         choices = f"{', '.join(NAMED)}, a Python file, or a run's config.json"
         sub.add_argument("--config", default="glyphs", metavar="NAME_OR_FILE", help=choices)
-    train.add_argument("--workdir", metavar="DIR", help="the run folder (default: runs/NAME)")
+    train.add_argument(
+        "--workdir", metavar="DIR", help="the run folder, here or in gs:// (default: runs/NAME)"
+    )
     evaluate = command(_evaluate, "score a trained run, with other settings or data if you like", keys=True)
     evaluate.add_argument("run", metavar="RUN", help="a run folder or an exported file")
     reproduce = command(

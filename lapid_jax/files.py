@@ -15,9 +15,12 @@ from lapid_jax.errors import UserError
 
 
 def local(path: str | Path) -> Path:
-    """A path to write to. A URL is refused, which `Path` would turn into a folder called `gs:`."""
+    """A path of this machine. A URL is refused, which `Path` would turn into a folder called `gs:`."""
     if re.match(r"[a-zA-Z][\w+.-]+:/", str(path)):
-        raise UserError(f"{str(path).partition(':')[0]}:// is not supported: give a path on this machine")
+        raise UserError(
+            f"{str(path).partition(':')[0]}:// is not supported here: give a path on this machine. "
+            "A run that you train, score or load may also be in gs://"
+        )
     return Path(path)
 
 

@@ -1,6 +1,7 @@
 """How much memory there is, and whether work will fit in it."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import jax
@@ -10,23 +11,32 @@ from lapid_jax.errors import UserError
 
 
 def _container_limits() -> list[int]:
-    """Those of the control groups that Slurm or a container has put this process in."""
-    limits = []
+    """Those of the control groups, of either version, that Slurm or a container has put this process in."""
+    files, limits = list[Path](), []
     with contextlib.suppress(OSError):
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int((folder / "memory.max").read_text()))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            group = Path("/sys/fs/cgroup", controller, path.lstrip("/"))
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            files += [folder / name for folder in (group, *group.parents)]
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(file.read_text()))
     return limits
+
+
+def reported(statistic: str) -> int | None:
+    """What the first device says of its memory. A CPU says nothing, and some allocators leave figures out."""
+    return (jax.local_devices()[0].memory_stats() or {}).get(statistic) or None
 
 
 def device_bytes(sharing: int | None = None) -> int:
     """What one device may use. On CPU, that is its share of what is free among `sharing` devices, or all."""
-    if statistics := jax.local_devices()[0].memory_stats():
-        return statistics["bytes_limit"]
-    return min([psutil.virtual_memory().available, *_container_limits()]) // (
-        sharing or jax.local_device_count()
-    )
+    if jax.default_backend() != "cpu":
+        # The host's memory says nothing of an accelerator's, so without a figure the allocator has the last word.
+        return reported("bytes_limit") or sys.maxsize
+    free = min([psutil.virtual_memory().available, *_container_limits()])
+    return free // (sharing or jax.local_device_count())
 
 
 def planned_bytes(program: jax.stages.Compiled) -> int:

@@ -18,6 +18,7 @@ from lapid_jax import migrations
 from lapid_jax.config import declarations, differences, flatten, restored
 from lapid_jax.errors import UserError, some
 from lapid_jax.files import flush, replacing, write_whole
+from lapid_jax.locks import exclusive
 from lapid_jax.migrations import FORMAT_VERSION, Stored
 from lapid_jax.records import Record, Results
 from lapid_jax.settings import Change
@@ -162,18 +163,18 @@ def check_compatible(folder: Path, config: ConfigDict) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out. The operating system releases the lock however this one ends."""
+    """Keeps other processes out. The lock ends with this one, however it ends."""
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = exclusive(folder / ".lock", wait=False)
     except filelock.Timeout:
         raise UserError(f"another process is training in {folder}") from None
     with lock:
         try:
             yield
         finally:
-            refused_at_the_start = [path.name for path in folder.iterdir()] == [".lock"]
+            refused_at_the_start = all(path.name.startswith(".lock") for path in folder.iterdir())
             if is_new and refused_at_the_start:
                 shutil.rmtree(folder)
 

@@ -1,10 +1,12 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from lapid_jax import run_folder
@@ -32,6 +34,9 @@ TINY = {
 }
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 LAPID = [sys.executable, "-m", "lapid_jax"]
+downloads = pytest.mark.skipif(
+    not os.environ.get("LAPID_TEST_DOWNLOADS"), reason="LAPID_TEST_DOWNLOADS is not set"
+)
 
 
 def tiny(changes=None, presets=(), name="glyphs"):
@@ -57,6 +62,11 @@ def run(command, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
 
 
 def python_blocks(page):

@@ -33,7 +33,8 @@ PRINTED = {
     "config": r"train.steps=\d+ +# |\| `train.steps` ",
     "prepare": "test: 20 classes",
     "report": r"\| Task ",
-    "predict": r"cat +[\d.]+ +(unsorted|more)/cat/|wrote 6 predictions",
+    "predict": r"cat +[\d.]+ +(unsorted|more)/cat/|wrote 6 predictions|saved the classifier",
+    "sort": "copied 6 images",
 }
 
 
@@ -120,7 +121,11 @@ def test_a_pages_commands_run(page, finished_run, tmp_path, monkeypatch, capsys)
     not_run = []
     for line in commands(page):
         program, *words = shlex.split(line, comments=True)
-        if re.search("timm/|predict --support", line) and not os.environ.get("LAPID_TEST_DOWNLOADS"):
+        if re.search("^lapid check|--config predict", line):
+            continue  # They take minutes as written, and have tests of their own.
+        if re.search("timm/|predict --support|labels.csv|pets.safetensors", line) and not os.environ.get(
+            "LAPID_TEST_DOWNLOADS"
+        ):
             not_run.append(f"{line} (needs LAPID_TEST_DOWNLOADS)")
             continue
         peer = BENCHMARKS[words[0]][0] if words and words[0] in BENCHMARKS else None

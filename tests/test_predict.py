@@ -1,6 +1,5 @@
 import csv
 import itertools
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -9,20 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import open_data, picture, tiny, write_classes
+from helpers import downloads, open_data, picture, tiny, write_classes
 from PIL import Image
 
 from lapid_jax import cli
 from lapid_jax.data.images import ImageShape
 from lapid_jax.errors import UserError
+from lapid_jax.learners.encoder import Encoder
+from lapid_jax.models.pretrained import load_pretrained
 from lapid_jax.predict import Predictor, learn
-from lapid_jax.predict.fitting import pretrained_features
-from lapid_jax.predict.predictor import DEFAULT_WEIGHTS
+from lapid_jax.predict.models import DEFAULT_WEIGHTS
 from lapid_jax.training import export, load_trained, train
 
-downloads = pytest.mark.skipif(
-    not os.environ.get("LAPID_TEST_DOWNLOADS"), reason="LAPID_TEST_DOWNLOADS is not set"
-)
 NAMES = ["=cmd()", "a, b", "$x^{", "猫"]
 
 
@@ -67,7 +64,7 @@ def test_command_line(finished_run, tmp_path, capsys, monkeypatch):
         == 0
     )
     lines = list(csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8").splitlines()))
-    assert list(lines[0]) == ["path", "label", "probability"]
+    assert list(lines[0]) == ["path", "label", "probability", "runner_up", "runner_up_probability", "match"]
     assert [line["label"] for line in lines] == ["$x^{", "'=cmd()", "a, b", "猫", "'=cmd()"]
     assert lines[-1]["path"] == "./=photo.JPG" and Image.open("sheet.png").width > 500
 
@@ -174,8 +171,11 @@ def test_pretrained_features_match_pytorch(source):
             .pooler_output.detach()
             .numpy()
         )
-    features = pretrained_features(source)[1](pixels)
-    assert np.linalg.norm(features - expected) < 1e-4 * np.linalg.norm(expected)
+    features = Encoder(load_pretrained(source), ["4x1" if source.startswith("timm") else "12cls"])(pixels)[
+        :, 0
+    ]
+    # They are kept in float16.
+    assert np.linalg.norm(features - expected / np.linalg.norm(expected, axis=1, keepdims=True)) < 1e-3
 
 
 @downloads
@@ -193,7 +193,6 @@ def test_pretrained_weights_start_a_run_and_mark_it(tmp_path):
     from huggingface_hub import hf_hub_download
 
     from lapid_jax.data.classes import benchmarks
-    from lapid_jax.models.pretrained import load_pretrained
 
     source = "timm/resnet18.a1_in1k"
     data = write_classes(
@@ -255,7 +254,7 @@ def test_corrected_output_is_never_lost_and_teaches_the_next_round(predict):
     command = ["--support=support", "--output=out/labels.csv", "first"]
     assert predict(*command)[0] == predict(*command)[0] == 0
     lines = Path("out/labels.csv").read_text().splitlines()
-    rows = [(path, "bird" if "bird" in path else label, p) for path, label, p in csv.reader(lines)]
+    rows = [(path, "bird" if "bird" in path else label, *rest) for path, label, *rest in csv.reader(lines)]
     corrected = "".join(";".join(row) + "\r\n" for row in rows).encode("utf-16")
     Path("out/labels.csv").write_bytes(corrected)
     status, _, said = predict(*command)
@@ -268,14 +267,14 @@ def test_corrected_output_is_never_lost_and_teaches_the_next_round(predict):
 def test_an_edit_or_a_signal_in_the_middle_leaves_nothing_of_ours(predict, monkeypatch):
     write_classes(Path("support"), ["cat", "dog"])
     write_classes(Path("queries"), ["cat"], seed=1)
-    classify, command = Predictor.classify, ["--support=support", "--output=out/labels.csv", "queries"]
+    classify, command = Predictor.details, ["--support=support", "--output=out/labels.csv", "queries"]
 
     def meanwhile(event):
         def disturbed(*arguments):
             yield from classify(*arguments)
             event()
 
-        monkeypatch.setattr(Predictor, "classify", disturbed)
+        monkeypatch.setattr(Predictor, "details", disturbed)
         return predict(*command)[0], [path.read_text() for path in Path("out").iterdir()]
 
     assert meanwhile(lambda: signal.raise_signal(signal.SIGTERM)) == (143, [])
@@ -309,6 +308,6 @@ def test_weights_of_a_related_network_are_refused(source, change, reason, tmp_pa
     changed = tensors | {name: np.zeros(shape, np.float32) for name, shape in change.items()}
     safetensors.numpy.save_file(changed, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=reason):
-        pretrained_features(str(tmp_path))
+        load_pretrained(str(tmp_path))
     with pytest.raises(UserError, match="is a resnetblur50"):
-        pretrained_features("timm/resnetblur50.bt_in1k")
+        load_pretrained("timm/resnetblur50.bt_in1k")

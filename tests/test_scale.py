@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import socket
 import subprocess
 
 import numpy as np
 import pytest
-from helpers import LAPID, PATH, ROOT, final_arrays, flags, run, tiny
+from helpers import LAPID, PATH, ROOT, final_arrays, flags, free_port, run, tiny
 
 from lapid_jax import run_folder
 from lapid_jax.training import train
@@ -42,52 +41,58 @@ def back_to_step_2(folder, copy):
 
 def test_four_devices_and_resuming_on_one(one_device, tmp_path):
     command = [LAUNCH / "gpus.sh", *flags(SHORT), f"--workdir={tmp_path / 'four'}"]
-    run(command, JAX_NUM_CPU_DEVICES="4", PATH=PATH)
+    said = run(command, JAX_NUM_CPU_DEVICES="4", PATH=PATH).stderr
+    assert "1 of 4 devices are idle" in said and "--config.train.meta_batch=4 would" in said
     assert run_folder.read_json(tmp_path / "four/results.json")["hardware"].startswith("4 ×")
     assert_close(tmp_path / "four", one_device)
     train(tiny(SHORT), back_to_step_2(tmp_path / "four", tmp_path / "resumed"))
     assert_close(tmp_path / "resumed", one_device)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
-def test_two_processes_under_slurm_stream_and_resume(one_device, tmp_path):
-    # A stand-in for Slurm's srun: two tasks on this machine.
-    srun = tmp_path / "srun"
-    srun.write_text("""#!/bin/sh
-while [ "${1#-}" != "$1" ]; do shift; done
-export SLURM_JOB_ID=1 SLURM_STEP_NODELIST=127.0.0.1 SLURM_NTASKS=2 SLURM_LOCALID=0 SLURM_STEP_NUM_NODES=2
-SLURM_PROCID=1 "$@" & other=$!
-SLURM_PROCID=0 "$@" && wait $other
-""")
-    srun.chmod(0o755)
-    for folder in (tmp_path / "fresh", back_to_step_2(one_device, tmp_path / "resumed")):
-        command = [LAUNCH / "slurm.sh", *flags(SHORT | {"data.placement": "stream"}), f"--workdir={folder}"]
-        done = run(
-            command, PATH=f"{tmp_path}{os.pathsep}{PATH}", LAPID_COORDINATOR=f"127.0.0.1:{free_port()}"
+def two_processes(*arguments, folders=(None, None)):
+    """The exit status, output and messages of `lapid train` with each list of arguments, as one job."""
+    job = {"LAPID_DISTRIBUTED": "1", "LAPID_COORDINATOR": f"127.0.0.1:{free_port()}", "LAPID_PROCESSES": "2"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [
+        subprocess.Popen(
+            [*LAPID, "train", *own],
+            env=os.environ | job | {"LAPID_PROCESS": str(index)},
+            cwd=folders[index],
+            **pipes,
         )
-        assert done.stdout.count("accuracy:") == done.stderr.count('"step": 3') == 1
-        assert run_folder.read_json(folder / "results.json")["hardware"].startswith("2 ×")
-        assert_close(folder, one_device)
+        for index, own in enumerate(arguments)
+    ]
+    printed, said = zip(*(process.communicate(timeout=600) for process in processes), strict=True)
+    return [process.returncode for process in processes], printed, said
+
+
+def test_two_processes_stream_and_resume(one_device, tmp_path):
+    folder = back_to_step_2(one_device, tmp_path / "resumed")
+    statuses, printed, said = two_processes(
+        *[[*flags(SHORT | {"data.placement": "stream"}), f"--workdir={folder}"]] * 2
+    )
+    assert statuses == [0, 0] and "".join(printed).count("accuracy:") == "".join(said).count('"step": 3') == 1
+    assert run_folder.read_json(folder / "results.json")["hardware"].startswith("2 ×")
+    assert_close(folder, one_device)
 
 
 def test_a_refusal_ends_every_process(one_device):
-    shared = os.environ | {
-        "LAPID_DISTRIBUTED": "1",
-        "LAPID_COORDINATOR": f"127.0.0.1:{free_port()}",
-        "LAPID_PROCESSES": "2",
-    }
-    command = [*LAPID, "train", *flags(SHORT | {"seed": 1}), f"--workdir={one_device}"]
-    processes = [
-        subprocess.Popen(command, env=shared | {"LAPID_PROCESS": n}, stderr=subprocess.PIPE, text=True)
-        for n in "01"
-    ]
-    errors = [process.communicate(timeout=120)[1] for process in processes]
-    assert "different run" in errors[0] and "another process" in errors[1]
-    assert [process.returncode for process in processes] == [1, 1]
+    statuses, _, said = two_processes(*[[*flags(SHORT | {"seed": 1}), f"--workdir={one_device}"]] * 2)
+    assert statuses == [1, 1] and "different run" in said[0] and "another process" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        (["--workdir=other"], "was given the run folder other"),
+        (["--config.seed=1"], "were given different seed"),
+        ([], "at step 3, which the first process's host lacks"),
+    ],
+)
+def test_processes_that_disagree_stop(other, reason, one_device, tmp_path):
+    command = [*flags(SHORT), "--workdir=run"]
+    statuses, _, said = two_processes(command, command + other, folders=(tmp_path, one_device.parent))
+    assert statuses == [1, 1] and reason in said[1] and not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("script", ["gpu.sh", "tpu.sh", "tpu_pod.sh"])
@@ -104,4 +109,7 @@ def test_other_launchers(script, one_device, tmp_path):
 
 
 def test_scripts_pass_shellcheck():
-    assert run(["shellcheck", *LAUNCH.glob("*.sh"), ROOT / ".ci/run"], PATH=PATH).stdout == ""
+    assert (
+        run(["shellcheck", *LAUNCH.glob("*.sh"), ROOT / ".ci/run", ROOT / "tests/slurm.sh"], PATH=PATH).stdout
+        == ""
+    )

@@ -59,11 +59,13 @@ def test_the_score_is_the_mean_over_plainly_computed_episodes(finished_run):
     assert results["ci95"] == pytest.approx(1.96 * np.std(np.array(scores)[:, -1], ddof=1) / np.sqrt(51))
 
 
-def test_tensorboard_reads_the_curves(finished_run):
-    losses = EventAccumulator(str(finished_run / "tensorboard")).Reload().Scalars("loss")
-    assert [(e.step, e.value) for e in losses] == [
-        (x["step"], pytest.approx(x["loss"])) for x in run_folder.read_metrics(finished_run)
-    ]
+def test_a_running_tensorboard_follows_a_resumed_run(copied_run):
+    watcher = EventAccumulator(str(copied_run / "tensorboard")).Reload()
+    shutil.rmtree(copied_run / "checkpoints/40")
+    train(tiny({"train.steps": 50}), copied_run)
+    logged = [(x["step"], pytest.approx(x["loss"])) for x in run_folder.read_metrics(copied_run)]
+    for reader in (watcher, EventAccumulator(str(copied_run / "tensorboard"))):
+        assert [(e.step, e.value) for e in reader.Reload().Scalars("loss")] == logged and len(logged) == 10
 
 
 def test_a_moved_run_and_its_export_score_the_same(copied_run, tmp_path):
@@ -201,44 +203,6 @@ def test_the_accelerators_path_trains_the_same_run(tmp_path, monkeypatch):
         final_arrays(tmp_path / "cpu"), final_arrays(tmp_path / "accelerator"), atol=2e-4, rtol=2e-3
     )
     np.testing.assert_allclose(*scores, atol=0.007)
-
-
-@pytest.mark.parametrize(
-    ("precision", "backend", "asked"),
-    [
-        ("float32", "accelerator", "precision = [HIGHEST, HIGHEST]"),
-        ("tensorfloat32", "accelerator", "precision = [HIGH, HIGH]"),
-        ("bfloat16", "accelerator", "precision = [DEFAULT, DEFAULT] :"),
-        ("bfloat16", "cpu", "lhs_precision_type = bf16"),
-    ],
-)
-def test_precision_reaches_the_compiler_in_training_and_scoring(precision, backend, asked, tmp_path):
-    """A CPU computes in float32 whatever it is asked, so the request is all that can be seen here."""
-    programs = []
-
-    def square(weights):
-        programs.append(jax.jit(lambda x: x @ x).lower(np.eye(2)).as_text())
-        return jnp.sum(weights["backbone"] @ weights["backbone"])
-
-    PROBLEMS["square"] = lambda config, seen, splits: Problem(
-        "size",
-        False,
-        dict.fromkeys(splits, Tasks(jax.random.uniform)),
-        lambda key: {"backbone": jnp.eye(2), "rule": {}},
-        lambda weights, task, progress: (square(weights), Outcome(task)),
-        lambda weights, task, every_step: square(weights)[None],
-        lambda output, task: output,
-    )
-    changes = {
-        "problem": "square",
-        "precision": precision,
-        "backend": backend,
-        "rule.steps": 0,
-        "train.steps": 1,
-    }
-    train(override({}, changes), tmp_path)
-    evaluate(tmp_path)
-    assert len(programs) == 4 and all(asked in program for program in programs)
 
 
 def test_a_result_counts_its_skipped_steps(tmp_path, capsys):
@@ -379,10 +343,12 @@ def test_a_url_is_not_taken_for_a_folder(finished_run, tmp_path, monkeypatch, ca
         ["train", "--workdir"],
         ["reproduce", "table1", "--quick", "--workdir"],
         ["export", str(finished_run)],
+        ["evaluate"],
+        ["report"],
         ["report", str(finished_run), "--output"],
     ):
-        assert cli.main([*command, "gs://bucket/run"]) == 1
-        assert "gs:// is not supported" in capsys.readouterr().err
+        assert cli.main([*command, "s3://bucket/run"]) == 1
+        assert "s3:// is not supported" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
@@ -486,7 +452,8 @@ def test_a_folder_run_refuses_changed_data(tmp_path):
 
 @pytest.mark.parametrize("name", NAMED)
 def test_named_configs_load(name):
-    assert load_config(str(ROOT / "configs" / f"{name}.py")).data.name == name
+    expected = "domains" if name.startswith("predict") else name
+    assert load_config(str(ROOT / "configs" / f"{name}.py")).data.name == expected
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -51,7 +50,7 @@ def timings(quick: bool) -> Finding:
     def compiled(way: _Way) -> tuple[plan.Plan, Progress] | None:
         config = load_config("glyphs", {**shape, **(_TINY if quick else {}), **way.changes})
         with backend.using(way.backend), runtime.computing(Machine.read(config)):
-            problem, progress = session.build(config, Path(), None)
+            problem, progress = session.build(config, "", None)
             try:
                 return plan.fitting_plan(config, problem, progress), progress
             except TooLarge:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-import filelock
 import numpy as np
 from tqdm import tqdm
 
@@ -19,6 +18,7 @@ from lapid_jax.data.tree import stamp
 from lapid_jax.data.twins import Twins
 from lapid_jax.errors import UserError, some
 from lapid_jax.files import cache_folder, write_whole
+from lapid_jax.locks import exclusive
 from lapid_jax.text import printable
 
 # Raise it when decoding or ordering changes, so that old caches are rebuilt.
@@ -129,7 +129,7 @@ def cached_store(
     folder = cache_folder() / "stores" / hashlib.sha256(ascii((source, *shape)).encode()).hexdigest()[:16]
     if not (cached := _mapped(folder, fingerprint, shape)):
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / "lock"):
+        with exclusive(folder / "lock", wait=True):
             if not _mapped(folder, fingerprint, shape):  # Another process may have built it meanwhile.
                 _build(folder, fingerprint, shape, find)
             if not (cached := _mapped(folder, fingerprint, shape)):

@@ -12,6 +12,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from lapid_jax import run_folder, text
+from lapid_jax.bucket import in_bucket
 from lapid_jax.data.archives import archive_stem
 from lapid_jax.data.classes import by_class
 from lapid_jax.data.images import ImageShape, read_image
@@ -32,8 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def _is_run(path: Path) -> bool:
-    return path.suffix == ".safetensors" or any(
-        (path / n).exists() for n in (run_folder.CHECKPOINTS, run_folder.METRICS)
+    return (
+        bool(in_bucket(path))
+        or path.suffix == ".safetensors"
+        or any((path / n).exists() for n in (run_folder.CHECKPOINTS, run_folder.METRICS))
     )
 
 
@@ -147,7 +150,7 @@ def _tell(assessment: Assessment | None) -> None:
 
 def predict(inputs: Sequence[Path], options: Options) -> None:
     """Classifies `inputs`, the first of which may be the model. Unreadable images are named, and fail it at the end."""
-    if missing := [path for path in inputs if not path.exists()]:
+    if missing := [path for path in inputs if not (path.exists() or (path is inputs[0] and in_bucket(path)))]:
         raise UserError(f"{some(missing)} does not exist")
     run, images = (inputs[0], inputs[1:]) if inputs and _is_run(inputs[0]) else (None, inputs)
     if inputs and run is None and options.weights is None and (inputs[0] / WEIGHTS_FILE).exists():

@@ -90,7 +90,8 @@ def features(config: ConfigDict, seen: Seen | None = None, splits: Collection[st
     def loss(weights: Weights, task: Episode, progress: jax.Array) -> tuple[jax.Array, Outcome]:
         logits, labels = outputs(weights, task, False)[0], task.query_labels
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, shape.ways))
-        return losses.mean(where=labels != UNUSED), Outcome(accuracy(logits, labels))
+        # Nearly the loss itself, unless the steps overshot: such a task must teach the rule, not swamp the others.
+        return 3 * jnp.arcsinh(losses.mean(where=labels != UNUSED) / 3), Outcome(accuracy(logits, labels))
 
     def tasks(pool: domains.Pool) -> Tasks:
         rows = pool.features.reshape(-1, pool.features.shape[-1])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lapid_jax.errors import UserError
-from lapid_jax.files import write_whole
+from lapid_jax.files import local, write_whole
 from lapid_jax.report import tables
 from lapid_jax.report.rows import collect
 
@@ -37,7 +37,7 @@ def report(
     """
     from lapid_jax.report.figures import draw_figures  # matplotlib is slow to import.
 
-    paths = [Path(run) for run in runs]
+    paths = [local(run) for run in runs]
     rows = collect(paths)
     lines = tables.table_lines(rows, Path(against) if against else None)
     folder = Path(output) if output else (paths[0] if paths[0].is_dir() else paths[0].parent) / "report"

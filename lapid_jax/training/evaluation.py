@@ -11,6 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
+from lapid_jax.bucket import opened
 from lapid_jax.config import declarations, differences, flatten, override
 from lapid_jax.errors import UserError
 from lapid_jax.files import absolute
@@ -156,6 +157,13 @@ def evaluate(run: str | Path, changes: Values | None = None, presets: Iterable[s
         The results, in the form of `results.json`.
     """
     runtime.start(tasks=64)
+    with opened(run) as folder:
+        results = _evaluate(folder.path, changes, presets)
+        folder.send()
+    return results
+
+
+def _evaluate(run: Path, changes: Values | None, presets: Iterable[str]) -> Results:
     with runtime.together():
         trained = load_trained(run)
         as_trained = trained.config
@@ -169,6 +177,6 @@ def evaluate(run: str | Path, changes: Values | None = None, presets: Iterable[s
             if jax.tree.leaves(like["rule"]) and (bound := _changed(as_trained, config, Change.UNLEARNED)):
                 raise UserError(f"{bound[0]} cannot change in an evaluation, since the rule is a learned one")
         results = score_run(config, problem, trained, like)
-    if runtime.is_leader() and Path(run).is_dir() and trained.record["step"] == config.train.steps:
-        _save(Path(run), as_trained, config, results)
+    if runtime.is_leader() and run.is_dir() and trained.record["step"] == config.train.steps:
+        _save(run, as_trained, config, results)
     return results

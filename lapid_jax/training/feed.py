@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from lapid_jax import backend
+from lapid_jax import backend, memory
 from lapid_jax.outer.base import AXIS, Batch
 from lapid_jax.problems import Tasks
 from lapid_jax.training import runtime
@@ -24,8 +24,8 @@ def tasks_at_once(tasks: Tasks, most: int) -> int:
 
 
 def _fits_on_device(store: np.ndarray) -> bool:
-    if statistics := jax.local_devices()[0].memory_stats():
-        return store.nbytes <= statistics["bytes_limit"] / 6
+    if limit := memory.reported("bytes_limit"):
+        return store.nbytes <= limit / 6
     return store.nbytes * jax.local_device_count() <= 2**29  # Each CPU device would hold a copy.
 
 

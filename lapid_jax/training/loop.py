@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,6 +15,7 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from lapid_jax import run_folder
+from lapid_jax.bucket import Folder
 from lapid_jax.errors import Stopped, UserError
 from lapid_jax.problems import Problem
 from lapid_jax.run_folder import LogLine
@@ -81,7 +81,7 @@ def _validate(config: ConfigDict, problem: Problem, scorer: Scorer, progress: Pr
     return {f"val_{problem.metric}": known, **watched}
 
 
-def run(config: ConfigDict, folder: Path, plan: Plan, progress: Progress) -> None:
+def run(config: ConfigDict, folder: Folder, plan: Plan, progress: Progress) -> None:
     """Takes `progress` to the last step."""
     schedule, record, pace = Schedule.read(config), progress.record, runtime.Pace()
     problem, feed, fixed, take_steps, _ = plan
@@ -117,11 +117,12 @@ def run(config: ConfigDict, folder: Path, plan: Plan, progress: Progress) -> Non
             with runtime.together():
                 if runtime.is_leader() and (logs or validates):
                     line = {"step": step, "elapsed_seconds": record["elapsed_seconds"], **line}
-                    journal.append(folder, line)
+                    journal.append(folder.path, line)
                     if bar.disable:
                         log.info("%s", json.dumps({k: v and round(v, 4) for k, v in line.items()}))
                 if runtime.is_leader() and (saves or stop or overdue):
-                    checkpoints.save(folder / run_folder.CHECKPOINTS, step, progress.checkpoint())
+                    checkpoints.save(folder.path / run_folder.CHECKPOINTS, step, progress.checkpoint())
+                    folder.send(now=bool(stop or overdue or last))
                     saved_at = time.monotonic()
             if stop:
                 raise Interrupted(stop, step)

@@ -98,7 +98,7 @@ def fitting_plan(config: ConfigDict, problem: Problem, progress: Progress) -> Pl
         needed = memory.planned_bytes(program)
         if not runtime.largest(needed > memory.device_bytes()):
             return Plan(candidate, feed, fixed, program, _computed(config, candidate, feed))
-    shared = jax.local_device_count() > 1 and not jax.local_devices()[0].memory_stats()
+    shared = jax.local_device_count() > 1 and jax.default_backend() == "cpu"
     advice = remedy(config, "train.meta_batch", "train.task_slice", "train.batch_size", "train.ways")
     raise memory.too_large(
         "a training step", needed, advice + (", or set JAX_NUM_CPU_DEVICES=1" if shared else "")
@@ -138,8 +138,22 @@ def _other_ways(config: ConfigDict, first: Plan) -> Iterator[dict[str, str | int
         yield {"rule.remat": "never"}
 
 
+def _note_idle_devices(tasks: int) -> None:
+    devices = jax.device_count()
+    each = math.ceil(tasks / devices)
+    if (idle := devices - math.ceil(tasks / each)) and runtime.is_leader():
+        log.warning(
+            "%d of %d devices are idle with train.meta_batch=%d; --config.train.meta_batch=%d would use them all",
+            idle,
+            devices,
+            tasks,
+            each * devices,
+        )
+
+
 def plan(config: ConfigDict, problem: Problem, progress: Progress) -> Plan:
     """`fitting_plan`, or for a long run on an accelerator the fastest way that it has timed."""
+    _note_idle_devices(config.train.meta_batch)
     started = time.perf_counter()
     best = fitting_plan(config, problem, progress)
     if not backend.current().measures or not (ways := list(_other_ways(config, best))):

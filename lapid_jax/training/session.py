@@ -4,12 +4,14 @@ import contextlib
 import logging
 from pathlib import Path
 
+import jax
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
+from lapid_jax.bucket import Folder, opened
+from lapid_jax.config import differences
 from lapid_jax.data.sources import check_source
-from lapid_jax.errors import UserError
-from lapid_jax.files import local
+from lapid_jax.errors import UserError, some
 from lapid_jax.problems import Problem
 from lapid_jax.records import Results
 from lapid_jax.run_settings import Machine
@@ -31,7 +33,7 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
 
     Args:
         config: From `lapid_jax.config.load_config`.
-        workdir: The run folder.
+        workdir: The run folder, on this machine or in `gs://`.
 
     Returns:
         The content of `results.json`.
@@ -40,22 +42,27 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
         UserError: If the settings or the data are wrong, the folder holds another run, or training diverges.
         Interrupted: If a signal stopped it, once the run is saved.
     """
-    config, folder = resolved(config), local(workdir)
+    config = resolved(config)
     runtime.start(config.train.meta_batch)
+    _check_agreement(config, workdir)
     with runtime.computing(Machine.read(config)), contextlib.ExitStack() as stack:
+        folder, checkpoint = Folder(Path(workdir)), None
         with runtime.together():
-            checkpoint = _claim(folder, config, stack) if runtime.is_leader() else None
-        problem, progress = build(config, folder, checkpoint)
+            if runtime.is_leader():
+                folder = stack.enter_context(opened(workdir))
+                checkpoint = _claim(folder, config, stack)
+        problem, progress = build(config, folder.name, checkpoint)
         trained = progress.record["step"] == config.train.steps and bool(progress.best)
-        if trained and (stored := runtime.json_from_leader(lambda: _finished(folder, config))):
-            log.info("%s is finished already", folder)
+        if trained and (stored := runtime.json_from_leader(lambda: _finished(folder.path, config))):
+            log.info("%s is finished already", folder.name)
             return stored
         if not trained and runtime.is_leader():
-            log.info("training in %s; the first step waits for the compiler", folder)
+            log.info("training in %s; the first step waits for the compiler", folder.name)
         planned = None if trained else plan(config, problem, progress)
         with runtime.together():
             if runtime.is_leader():
-                _rewind(folder, config, progress.record["step"] if checkpoint else -1, trained)
+                _rewind(folder.path, config, progress.record["step"] if checkpoint else -1, trained)
+                folder.send()
         if planned:
             progress.record["config"], progress.record["versions"] = (
                 run_folder.stored_form(config),
@@ -67,26 +74,51 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
         best = merged(progress.best[0], progress.fixed)
         results = score_run(config, problem, best_of(config, progress.checkpoint()), best)
         if runtime.is_leader():
-            run_folder.write_inspection(folder, problem.inspect(best))
-            run_folder.write_json(folder / run_folder.RESULTS, results)
+            run_folder.write_inspection(folder.path, problem.inspect(best))
+            run_folder.write_json(folder.path / run_folder.RESULTS, results)
+            folder.send()
         return results
 
 
-def _claim(folder: Path, config: ConfigDict, stack: contextlib.ExitStack) -> checkpoints.Checkpoint | None:
+def _check_agreement(config: ConfigDict, workdir: str | Path) -> None:
+    """Stops processes that were given different runs, or of which the first is not the one that holds the run."""
+    if jax.process_count() == 1:
+        return
+    stored = checkpoints.newest_first(Path(workdir, run_folder.CHECKPOINTS))
+    name, step = str(workdir), int(stored[0].name) if stored else -1
+    first_name, first_step, first_config = runtime.json_from_leader(
+        lambda: (name, step, run_folder.stored_form(config))
+    )
+    with runtime.together():
+        me = f"process {jax.process_index()}"
+        if name != first_name:
+            raise UserError(f"{me} was given the run folder {name}, and the first process {first_name}")
+        if changed := differences(run_folder.from_stored_form(first_config, Path(name)), config):
+            raise UserError(f"{me} and the first process were given different {some(changed)}")
+        if step > first_step:
+            raise UserError(
+                f"{me} has {name} at step {step}, which the first process's host lacks; "
+                "copy it there, or keep the run on a shared file system or in gs://"
+            )
+
+
+def _claim(folder: Folder, config: ConfigDict, stack: contextlib.ExitStack) -> checkpoints.Checkpoint | None:
     """Locks the folder, and gives its newest good checkpoint. It starts afresh only where that loses little."""
-    run_folder.check_compatible(folder, config)
-    check_source(config, folder)
-    stack.enter_context(run_folder.locked(folder))
-    run_folder.check_compatible(folder, config)  # Another process may have got there in between.
-    checkpoint = load_checkpoint(folder)
-    stored = checkpoints.newest_first(folder / run_folder.CHECKPOINTS)
-    if not checkpoint and ((folder / run_folder.RESULTS).exists() or len(stored) > 1):
-        raise UserError(f"{folder} holds a run but no readable checkpoint; choose another --workdir")
+    path = folder.path
+    run_folder.check_compatible(path, config)
+    check_source(config, path)
+    stack.enter_context(run_folder.locked(path))
+    folder.claim()
+    run_folder.check_compatible(path, config)  # Another process may have got there in between.
+    checkpoint = load_checkpoint(path)
+    stored = checkpoints.newest_first(path / run_folder.CHECKPOINTS)
+    if not checkpoint and ((path / run_folder.RESULTS).exists() or len(stored) > 1):
+        raise UserError(f"{path} holds a run but no readable checkpoint; choose another --workdir")
     return checkpoint
 
 
 def build(
-    config: ConfigDict, folder: Path, checkpoint: checkpoints.Checkpoint | None
+    config: ConfigDict, folder: str, checkpoint: checkpoints.Checkpoint | None
 ) -> tuple[Problem, Progress]:
     """The problem, and the leader's checkpoint or else a fresh start, on every process."""
     record = runtime.json_from_leader(lambda: checkpoint.record if checkpoint else None)

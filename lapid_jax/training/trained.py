@@ -9,6 +9,7 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
+from lapid_jax.bucket import opened
 from lapid_jax.config import flatten, restored
 from lapid_jax.errors import UserError
 from lapid_jax.files import header_of, write_whole
@@ -66,7 +67,11 @@ def best_of(config: ConfigDict, checkpoint: checkpoints.Checkpoint) -> Trained:
 
 def load_trained(path: str | Path) -> Trained:
     """Reads a run folder's newest good checkpoint, or a file from `export`. Neither can run code."""
-    path = Path(path)
+    with opened(path) as copy:
+        return _load_local(copy.path)
+
+
+def _load_local(path: Path) -> Trained:
     if not path.exists():
         raise UserError(f"{path} does not exist")
     if path.is_dir():

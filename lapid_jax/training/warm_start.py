@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from lapid_jax import run_folder
+from lapid_jax.bucket import in_bucket
 from lapid_jax.config import declarations, differences
 from lapid_jax.errors import UserError
 from lapid_jax.models import BACKBONES
@@ -41,9 +42,10 @@ def load_origin(config: ConfigDict) -> Origin:
     if not source:
         return Origin({}, _unseen())
     path = Path(source)
-    if not (
-        path.is_file() or (path / run_folder.CHECKPOINTS).exists() or (path / run_folder.METRICS).exists()
-    ):
+    of_a_run = path.is_file() or any(
+        (path / name).exists() for name in (run_folder.CHECKPOINTS, run_folder.METRICS)
+    )
+    if not (of_a_run or in_bucket(source)):
         pretrained = load_pretrained(source)
         if pretrained.backbone != backbone:
             raise UserError(f"{source} needs model.name={pretrained.backbone}")
