@@ -74,13 +74,19 @@ class _Mirror(Folder):
             if not name.startswith(".")
         }
 
+    def _listing(self) -> dict[str, str]:
+        """Each object by its name in the folder, less a console's folder markers and names that no file could have."""
+        found = {
+            remote.removeprefix(self._remote).lstrip("/"): remote for remote in self._store.find(self._remote)
+        }
+        return {
+            name: remote
+            for name, remote in found.items()
+            if not remote.endswith("/") and name != _OWNER and ".." not in name.split("/")
+        }
+
     def _fetch(self) -> None:
-        for remote in self._store.find(self._remote):
-            name = remote.removeprefix(self._remote).lstrip("/")
-            if remote.endswith("/") or ".." in name.split(
-                "/"
-            ):  # A console's folder marker, or no file's name.
-                continue
+        for name, remote in self._listing().items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):  # A running job drops its old checkpoints.
                 (self.path / name).write_bytes(self._store.cat_file(remote))
@@ -91,7 +97,12 @@ class _Mirror(Folder):
         self._token = uuid.uuid4().hex.encode()
         with self._reaching():
             self._store.pipe_file(f"{self._remote}/{_OWNER}", self._token)
-            self._fetch()
+            now = self._listing()
+        # That one may have gone on since the copy was made. Its later checkpoints and result give way to ours.
+        ours = (
+            name for name in now if name in self._stored or name.startswith(("checkpoints/", "results.json"))
+        )
+        self._stored = dict.fromkeys(ours, (-1, -1))
 
     def send(self, now: bool = True) -> None:
         if not now and time.monotonic() - self._sent_at < _PAUSE_SECONDS:

@@ -41,7 +41,7 @@ def _print_results(results: Results) -> None:
 def _resolve(args: argparse.Namespace) -> tuple["ConfigDict", Path]:
     """The config that the arguments give, and its usual run folder."""
     from lapid_jax import run_folder
-    from lapid_jax.bucket import opened
+    from lapid_jax.bucket import in_bucket, opened
     from lapid_jax.config import load_config, override
 
     file = Path(args.config)
@@ -50,7 +50,7 @@ def _resolve(args: argparse.Namespace) -> tuple["ConfigDict", Path]:
         return load_config(args.config, args.changes, args.preset), usual
     with opened(file.parent) as folder:
         stored = run_folder.from_stored_form(run_folder.read_json(folder.path / file.name), file)
-        resumable = (folder.path / run_folder.CHECKPOINTS).exists()
+        resumable = in_bucket(file) or (folder.path / run_folder.CHECKPOINTS).exists()
     if stored.code:
         raise UserError(f"{file} came from a Python file with code of its own; give that file as --config")
     workdir = file.parent if resumable else Path("runs", file.absolute().parent.name)
@@ -321,7 +321,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt as stop:
         print(f"lapid: {str(stop) or 'interrupted'}", file=sys.stderr)
-        return 128 + getattr(stop, "signal_number", 2)
+        status = 128 + getattr(stop, "signal_number", 2)
+        if os.environ.get("LAPID_DISTRIBUTED") == "1" and type(stop) in (Stopped, KeyboardInterrupt):
+            # Outside training's loop the others may be waiting for this process, and JAX's exit would wait for them.
+            os._exit(status)
+        return status
     finally:
         for number, handler_before in usual.items():
             signal.signal(number, handler_before)

@@ -66,6 +66,24 @@ def test_other_commands_read_it(finished_run, tmp_path, capsys):
         train(tiny(), "gs://typo/run")
 
 
+def test_a_job_that_takes_over_leaves_only_its_own_checkpoints():
+    def save(job, step):
+        (job.path / "checkpoints").mkdir(parents=True, exist_ok=True)
+        (job.path / "checkpoints" / step).write_text(step)
+
+    with bucket.opened(URL) as earlier:
+        save(earlier, "1")
+        earlier.send()
+        with bucket.opened(URL) as later:
+            (earlier.path / "checkpoints/1").unlink()
+            save(earlier, "2")
+            earlier.send()
+            later.claim()
+            later.send()
+    with bucket.opened(URL) as copy:
+        assert [path.name for path in copy.path.glob("*/*")] == ["1"]
+
+
 def test_the_earlier_of_two_jobs_stops_and_stores_nothing():
     with bucket.opened(URL) as earlier, bucket.opened(URL) as later:
         for job, content in ((earlier, "earlier"), (later, "later")):

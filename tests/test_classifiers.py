@@ -78,7 +78,7 @@ def test_the_loop_of_predicting_and_correcting(monkeypatch, capsys):
     assert cli.main(command) == 0 and encoded == [1] and rows_of("out.csv")[:4] == first
 
 
-def test_sorting_replaces_nothing_and_stays_in_its_folder():
+def test_sorting_replaces_nothing_and_stays_in_its_folder(capsys):
     shutil.copy("queries/dog/1_0.png", "queries/0_0.png")
     lines = [
         "queries/cat/0_0.png,cat",
@@ -93,6 +93,9 @@ def test_sorting_replaces_nothing_and_stays_in_its_folder():
         assert len(list(Path("sorted").glob("*/*"))) == 3
     originals = [Path(line.partition(",")[0]).read_bytes() for line in lines[:3]]
     assert [copies[content] for content in originals] == ["cat", "cat", "_._up"]
+    Path("labels.csv").write_text("path,label\nqueries/emu/2_0.png,emu")
+    assert cli.main(["sort", "labels.csv", "sorted"]) == 0
+    assert "_._up/2_0.png is now labelled emu" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("rule", "config"), [("dinov2_small", "predict"), ("resnet", "predict_resnet")])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lapid_jax.config import load_config
-from lapid_jax.data import domains
+from lapid_jax.data import domains, feature_cache
 from lapid_jax.data.episodes import UNUSED
 from lapid_jax.learners.adaptation import Adaptation
 from lapid_jax.learners.probe import Probe
@@ -61,6 +61,13 @@ def test_training_sees_what_predict_computes_whatever_the_padding():
     assert (logits[:, 3:] < -1000).all()
 
 
+def test_examples_of_very_many_classes_still_score_about_one():
+    probe, weights = probe_and_weights(steps=2)
+    support = np.random.default_rng(0).normal(size=(80, 1, 45)).astype(np.float32)
+    fitted = jax.jit(probe.fit, static_argnums=3)(weights, support, np.arange(80), 80)[0]
+    assert np.diag(probe.scores(fitted, support[:, 0])).mean() == pytest.approx(1 - 1 / 80, abs=0.01)
+
+
 def test_tasks_have_any_shape_and_keep_to_one_domain():
     counts = np.zeros((2, domains.MAX_CLASSES), np.int32)
     counts[0, :2], counts[1, :60] = (60, 55), np.arange(60) % 7 + 2
@@ -98,6 +105,23 @@ def test_an_assessment_counts_classes_alike_and_names_what_is_wrong():
     found = assessment.assess(left_out, 1.0, labels, "abc", [f"{n}.png" for n in range(10)])
     assert found.accuracy == pytest.approx(2 / 3) and found.confusions == [("b", "c", 2, 4)]
     assert [suspect[:3] for suspect in found.suspects] == [("7.png", "b", "c")]
+
+
+def test_one_large_class_among_single_examples_is_not_assessed():
+    labels = np.array([0] * 6 + [1, 2])
+    folds = assessment.folds_of(labels, [bytes([n]) for n in range(8)])
+    assert assessment.leave_out(labels, folds, lambda _, places: (places, places)) is None
+
+
+def test_a_job_just_too_large_for_the_cache_still_finds_most_of_its_features(monkeypatch, tmp_path):
+    monkeypatch.setenv("LAPID_CACHE", str(tmp_path))
+    monkeypatch.setattr(feature_cache, "MAX_ROWS", 60)
+    keys, missed = [bytes([n]) for n in range(62)], 0
+    for key in keys * 2:
+        if not feature_cache.recall([key]):
+            feature_cache.remember({key: key})
+            missed += 1
+    assert missed < 62 + 40 and len(feature_cache.recall(keys)) == 60
 
 
 def test_a_picture_and_its_repeat_are_left_out_together():

@@ -62,7 +62,7 @@ def two_processes(*arguments, folders=(None, None)):
         )
         for index, own in enumerate(arguments)
     ]
-    printed, said = zip(*(process.communicate(timeout=600) for process in processes), strict=True)
+    printed, said = zip(*(process.communicate(timeout=200) for process in processes), strict=True)
     return [process.returncode for process in processes], printed, said
 
 
@@ -93,6 +93,18 @@ def test_processes_that_disagree_stop(other, reason, one_device, tmp_path):
     command = [*flags(SHORT), "--workdir=run"]
     statuses, _, said = two_processes(command, command + other, folders=(tmp_path, one_device.parent))
     assert statuses == [1, 1] and reason in said[1] and not any(tmp_path.iterdir())
+
+
+def test_a_signal_before_the_loop_ends_every_process(tmp_path):
+    config = tmp_path / "stopped.py"
+    config.write_text("""import signal
+from lapid_jax.training import session
+session.check_source = lambda *arguments: signal.raise_signal(signal.SIGTERM)
+def get_config():
+    return {}
+""")
+    statuses, _, said = two_processes(*[[f"--config={config}", f"--workdir={tmp_path / 'run'}"]] * 2)
+    assert statuses[0] == 143 and statuses[1] != 0 and "lapid: stopped" in said[0]
 
 
 @pytest.mark.parametrize("script", ["gpu.sh", "tpu.sh", "tpu_pod.sh"])

@@ -9,16 +9,17 @@ from helpers import tiny, write_classes
 from test_classifier import problem_and_task
 
 from lapid_jax import adapt, load_rule, rules, run_folder
-from lapid_jax.data import episodes
+from lapid_jax.data import augmentation, episodes
 from lapid_jax.data.episodes import UNUSED
 from lapid_jax.data.images import Pixels
 from lapid_jax.data.sources import Division, source_of
 from lapid_jax.errors import UserError
+from lapid_jax.learners import turns
 from lapid_jax.learners.classifier import Classifier
 from lapid_jax.models import Conv4
 from lapid_jax.models.heads import HEADS
 from lapid_jax.models.readouts import Readout
-from lapid_jax.predict import fitting
+from lapid_jax.predict.models import model_of
 from lapid_jax.problems import PROBLEMS
 from lapid_jax.report.summary import describe
 from lapid_jax.training import evaluate, load_trained, train
@@ -127,6 +128,29 @@ def test_folds_are_the_episodes_that_the_same_images_could_have_made(float64):
     both = jax.jit(lambda: folded.loss(weights, task, 0.0)[0])()
     np.testing.assert_allclose(both, (each(task) + each(swapped)) / 2)
     assert each(task) != each(swapped)
+    thinned = problem_and_task(changes | {"train.folds": 2, "train.fewer_shots": True})[0]
+    one_shot = task._replace(support=task.support[::2], support_labels=task.support_labels[::2])
+    np.testing.assert_allclose(
+        jax.jit(lambda: thinned.loss(weights, task, 0.0)[0])(), (each(one_shot) + each(swapped)) / 2
+    )
+
+
+def test_orientations_have_their_labels_and_weigh_alike():
+    images = np.zeros((20, 2, 2, 1), np.float32)
+    images[:, 0, 0] = 1
+    upright, others = images.reshape(20, 4), turns.turned(images).reshape(-1, 4)
+    # A quarter turn takes the lit pixel from the top left to the bottom left.
+    corners = np.eye(4)[:, [0, 2, 3, 1]]
+    reader = {"hidden_kernel": corners, "hidden_bias": 0, "output_kernel": 1000 * np.eye(4), "output_bias": 0}
+    assert len(others) == 6 and turns.turn_loss(reader, upright, others) < 1e-3
+    always_upright = reader | {"output_kernel": np.zeros((4, 4)), "output_bias": np.log([3, 1, 1, 1])}
+    assert turns.turn_loss(always_upright, upright, others) == pytest.approx(np.log(2 * 6**3) / 4)
+
+
+def test_jitter_keeps_grey_grey_and_stays_within_its_strength():
+    jittered = augmentation.jitter(jax.random.key(0), np.full((500, 2, 2, 3), 100, np.uint8), 0.3)
+    assert np.ptp(np.asarray(jittered), (1, 2, 3)).max() < 1e-3
+    assert 70 <= jittered.min() < 72 and 128 < jittered.max() <= 130
 
 
 def test_running_statistics_are_the_whole_tasks_and_scoring_uses_the_stored_ones(float64):
@@ -200,7 +224,7 @@ def test_a_rule_sees_nothing_of_an_unused_class(head):
         ({"episode.vary": True, "train.folds": 2}, "train.folds must be 1"),
         ({"episode.vary": True, "model.head": "learned"}, "learned head"),
         ({"model.norm": "running"}, "one source's statistics"),
-        ({"train.folds": 4}, "at most episode.shots"),
+        ({"train.folds": 4}, "must be at most"),
         ({"train.folds": 2}, "model.adapt=head"),
         ({"model.readouts": "5x1"}, "block from 1 to 4"),
     ],
@@ -228,7 +252,8 @@ def test_a_run_on_mixed_tasks_predicts_as_it_was_trained(mixture, tmp_path):
     task = episodes.load(tasks.store, jax.jit(tasks.draw)(jax.random.key(0)))
     task = task._replace(support=task.support[[0, 1, 2] * 2], support_labels=np.array([0, 0, 1, -1, -1, -1]))
     expected = jax.nn.softmax(jax.jit(lambda: problem.outputs(weights, task, False))()[0])[:, :2]
-    predicted = fitting.of_run(str(tmp_path), np.array([0, 0, 1]), 2).fit(task.support[:3])(task.query)
+    model = model_of(load_trained(tmp_path), 2)
+    predicted = jax.nn.softmax(model.score(model.fit(task.support[:3], np.array([0, 0, 1])), task.query)[0])
     np.testing.assert_allclose(predicted, expected, atol=1e-4)
     # One source alone keeps its own test classes, of which training saw none.
     assert evaluate(tmp_path, {"data.name": "glyphs"})["protocol"]["seen_classes_left_out"] == 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from lapid_jax.files import cache_folder
 
 MAX_ROWS = 120_000
-"""More than the largest support set. The oldest rows give way."""
+"""More than the largest support set. Rows give way at random: the oldest are those that a job of just too many needs next."""
 
 
 @contextlib.contextmanager
@@ -36,4 +36,7 @@ def remember(rows: Mapping[bytes, bytes]) -> None:
     """Stores rows by key."""
     with _optional(), _table() as table:
         table.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows.items())
-        table.execute("DELETE FROM features WHERE rowid <= (SELECT max(rowid) FROM features) - ?", [MAX_ROWS])
+        excess = table.execute("SELECT count(*) FROM features").fetchone()[0] - MAX_ROWS
+        if excess > 0:
+            chosen = "SELECT rowid FROM features ORDER BY random() LIMIT ?"
+            table.execute(f"DELETE FROM features WHERE rowid IN ({chosen})", [excess])

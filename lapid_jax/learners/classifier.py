@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from flax.errors import InvalidRngError
 from ml_collections import ConfigDict
 
 from lapid_jax import backend
-from lapid_jax.data.episodes import Episode, Episodes
+from lapid_jax.data.episodes import UNUSED, Episode, Episodes
 from lapid_jax.data.images import ImageShape, Pixels
 from lapid_jax.errors import UserError, some
 from lapid_jax.estimators import Unroll
@@ -324,18 +324,23 @@ class Classifier:
         return task._replace(support=support, query=query), stats
 
     def folded_logits(
-        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array, folds: int
+        self, weights: Weights, task: Episode, ways: int, every_step: bool | jax.Array, kept: Sequence[int]
     ) -> jax.Array:
-        """`query_logits` of each fold of an encoded task. A fold makes other images of the classes the support."""
+        """`query_logits` of each fold of an encoded task.
+
+        A fold makes other images of the classes the support, and uses as many shots of them as `kept` says.
+        """
         by_class = jnp.hstack([x.reshape(ways, -1, x.shape[1]) for x in (task.support, task.query)])
-        shots, stride = len(task.support) // ways, by_class.shape[1] // folds
+        shots, stride = len(task.support) // ways, by_class.shape[1] // len(kept)
 
-        def of_fold(rolled: jax.Array) -> jax.Array:
+        def of_fold(rolled: jax.Array, count: jax.Array) -> jax.Array:
             support, query = (x.reshape(-1, x.shape[2]) for x in jnp.split(rolled, [shots], 1))
-            return self._adapted_logits(weights, task, ways, every_step, (support, {}), lambda fitted: query)
+            labels = jnp.where(np.arange(len(support)) % shots < count, task.support_labels, UNUSED)
+            fold = task._replace(support_labels=labels)
+            return self._adapted_logits(weights, fold, ways, every_step, (support, {}), lambda fitted: query)
 
-        rolled = jnp.stack([jnp.roll(by_class, -fold * stride, 1) for fold in range(folds)])
-        return jax.vmap(of_fold, out_axes=1)(rolled)
+        rolled = jnp.stack([jnp.roll(by_class, -fold * stride, 1) for fold in range(len(kept))])
+        return jax.vmap(of_fold, out_axes=1)(rolled, np.array(kept))
 
     def _adapted_logits(
         self,

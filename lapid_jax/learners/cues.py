@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 MEASURED, LEARNED, OF_TASK = 7, 3, 6
 """How many cues each group has of either kind, and how many the task has."""
-# Larger tasks look like the largest of training.
-_MOST = 50
+# Larger tasks look like the largest of training, and a fixed camera's images like the least varied there.
+MOST, _LEAST_VARIETY = 50, -2.0
 
 
 class Cues(NamedTuple):
@@ -47,7 +47,8 @@ def describe(cosines: jax.Array, distances: jax.Array, labels: jax.Array, counts
     evenness = jnp.log(curvature(cosines, used.astype(cosines.dtype))) + 1.5
     # The centre is made of these images, and so lies nearer to them than to others.
     variety = jnp.log(_mean(distances, used) * counts.sum() / jnp.maximum(counts.sum() - 1, 1) + 1e-4) + 2
-    size = jnp.log(jnp.minimum(jnp.array([ways, counts.sum() / ways]), _MOST)) - 1.5
+    variety += jnp.maximum(_LEAST_VARIETY - variety.mean(), 0)
+    size = jnp.log(jnp.minimum(jnp.array([ways, counts.sum() / ways]), MOST)) - 1.5
     own = [
         separation,
         3 * (separation - separation.max()),

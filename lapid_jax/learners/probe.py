@@ -200,12 +200,16 @@ class Probe:
         """The classifier, and the support loss before each step and after the last. `damping` scales the steps."""
         support = self._measure(weights["head"], features, labels, ways)
         found, losses = self._descend(weights, support, lambda _, loss: loss, damping)
+        losses = jnp.append(losses, support.loss(found))
+        if ways > cues.MOST:
+            # So many classes leave every score small. This is the examples' mean score as a share of its target.
+            reached = (support.loss(optax.tree.scale(-1, found)) - losses[-1]) / (4 * losses[0])
+            found = optax.tree.scale(1 / jnp.clip(reached, 1e-3, 1), found)
         kernels = {
             name: support.scales[name] * (support.spans[name].kernel(x) if name in support.spans else x)
             for name, x in found.items()
         }
-        fitted = Fitted(support.centre, kernels, self._sharpness(weights, support))
-        return fitted, jnp.append(losses, support.loss(found))
+        return Fitted(support.centre, kernels, self._sharpness(weights, support)), losses
 
     def scores(self, fitted: Fitted, features: jax.Array) -> jax.Array:
         """Of a row for each query. They sum to zero, and a perfect example of a class scores `1 − 1/ways` for it."""

@@ -44,6 +44,8 @@ class Assessment(NamedTuple):
     interval: tuple[float, float]
     """Wilson's, at 95%."""
     examples: int
+    classes: int
+    """How many were tested."""
     confusions: list[Confusion]
     suspects: list[Suspect]
     low_match: float
@@ -76,11 +78,13 @@ def leave_out(
     judge: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> LeftOut | None:
     """`judge(labels, places)` fits to those labels, and gives the logits and matches of the examples at `places`."""
+    if 2 * len(set(labels[folds != UNUSED])) <= labels.max():
+        return None  # It would say nothing of most classes.
     found = []
     for fold in range(folds.max() + 1):
         places = np.flatnonzero(folds == fold)
         found.append((places, *judge(np.where(folds == fold, UNUSED, labels), places)))
-    return LeftOut(*map(np.concatenate, zip(*found, strict=True))) if found else None
+    return LeftOut(*map(np.concatenate, zip(*found, strict=True)))
 
 
 def sharpening(left_out: LeftOut, labels: np.ndarray, doubt: float) -> float:
@@ -91,7 +95,8 @@ def sharpening(left_out: LeftOut, labels: np.ndarray, doubt: float) -> float:
     def merit(log_factor: float) -> float:
         likelihoods = np.exp(np.take_along_axis(log_softmax(math.exp(log_factor) * logits, 1), truth, 1))
         # One label in a hundred may be wrong, and must not make every answer look doubtful.
-        return np.log(0.99 * likelihoods + 0.01 / logits.shape[1]).sum() - (log_factor / doubt) ** 2 / 2
+        evidence = np.log(0.99 * likelihoods + 0.01 / logits.shape[1]).sum()
+        return evidence - np.log1p((log_factor / doubt) ** 2)  # Cauchy's, since unusual images are far off.
 
     return math.exp(max(np.linspace(-3, 3, 121), key=merit))
 
@@ -129,6 +134,7 @@ def assess(
         accuracy,
         _wilson(accuracy, float(shares.sum() ** 2 / (shares**2).sum())),
         len(truth),
+        len(set(truth)),
         _confusions(truth, guesses, classes),
         suspects,
         float(np.quantile(left_out.matches, 0.05)),

@@ -126,11 +126,12 @@ def _predictor(
 
 def _tell(assessment: Assessment | None) -> None:
     if not assessment:
-        log.info("the accuracy to expect is unknown: that takes two examples of a class")
+        log.info("the accuracy to expect is unknown: that takes two examples each of half the classes")
         return
-    accuracy, (low, high), examples, confusions, suspects, low_match = assessment
+    accuracy, (low, high), examples, classes, confusions, suspects, low_match = assessment
     lines = [
-        f"expect about {accuracy:.0%} right ({low:.0%} to {high:.0%}), by {examples} examples left out in turn; "
+        f"expect about {accuracy:.0%} right ({low:.0%} to {high:.0%}), "
+        f"by {examples} examples of {classes} classes left out in turn; "
         f"--none-below {low_match:.2f} would turn away 1 in 20 of them"
     ]
     if confusions:

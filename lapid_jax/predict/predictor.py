@@ -104,7 +104,7 @@ class Predictor:
     levels: Levels
     """Black and white in the support set, for images of over 8 bits."""
     assessment: Assessment | None
-    """What to expect of it. None if no class has two examples."""
+    """What to expect of it. None if most classes have only one example."""
     _learned: Learned
 
     def _judged(

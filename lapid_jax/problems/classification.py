@@ -1,6 +1,7 @@
 """Few-shot classification, learned from episodes or by ordinary supervised training."""
 
 import functools
+import math
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
 
@@ -57,6 +58,7 @@ class _Episodic(Group, section="train"):
     folds: int = setting(
         1, "Times that a training episode is divided into support and queries", low=1, high=100
     )
+    fewer_shots: bool = setting(False, "The folds use from a few of the shots up to all")
     multi_step_loss: MultiStepLoss = 0.0
     log_spectra: bool = setting(False, "Log the spectra of inner gradients and updates", Change.FREELY)
 
@@ -65,6 +67,14 @@ class _Episodic(Group, section="train"):
         return Episodes(
             self.ways or shape.ways, self.shots or shape.shots, self.queries or shape.queries, shape.vary
         )
+
+    def shots_of_folds(self, shape: Episodes) -> list[int]:
+        """How many each fold uses."""
+        shots = self.in_training(shape).shots
+        return [
+            math.ceil(shots * (fold + 1) / self.folds) if self.fewer_shots else shots
+            for fold in range(self.folds)
+        ]
 
 
 @dataclass(frozen=True)
@@ -204,7 +214,9 @@ def _episodic(
         every_step, varied = fade > 0 and jnp.less(progress, fade), augmentation.of(task)
         if encodes_once:
             features, stats, second_loss = encoded(weights, varied)
-            logits = classifier.folded_logits(weights, features, train_ways, every_step, settings.folds)
+            logits = classifier.folded_logits(
+                weights, features, train_ways, every_step, settings.shots_of_folds(shape)
+            )
         else:
             logits, stats, second_loss = (
                 classifier.query_logits(weights, varied, train_ways, every_step),
@@ -281,7 +293,15 @@ def classification(config: ConfigDict, seen: Seen | None = None, splits: Collect
         ignores=(
             *(
                 f"train.{name}"
-                for name in ("ways", "shots", "queries", "folds", "turn_loss", "multi_step_loss")
+                for name in (
+                    "ways",
+                    "shots",
+                    "queries",
+                    "folds",
+                    "fewer_shots",
+                    "turn_loss",
+                    "multi_step_loss",
+                )
             ),
             "rule.first_order",
         ),

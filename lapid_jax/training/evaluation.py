@@ -159,7 +159,10 @@ def evaluate(run: str | Path, changes: Values | None = None, presets: Iterable[s
     runtime.start(tasks=64)
     with opened(run) as folder:
         results = _evaluate(folder.path, changes, presets)
-        folder.send()
+        try:
+            folder.send()
+        except UserError as error:
+            log.warning("the result was not saved: %s", error)
     return results
 
 

@@ -50,7 +50,7 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
         with runtime.together():
             if runtime.is_leader():
                 folder = stack.enter_context(opened(workdir))
-                checkpoint = _claim(folder, config, stack)
+                checkpoint = _lock(folder.path, config, stack)
         problem, progress = build(config, folder.name, checkpoint)
         trained = progress.record["step"] == config.train.steps and bool(progress.best)
         if trained and (stored := runtime.json_from_leader(lambda: _finished(folder.path, config))):
@@ -62,6 +62,7 @@ def train(config: ConfigDict, workdir: str | Path) -> Results:
         with runtime.together():
             if runtime.is_leader():
                 _rewind(folder.path, config, progress.record["step"] if checkpoint else -1, trained)
+                folder.claim()  # Only now, so that a job that is refused disturbs no other.
                 folder.send()
         if planned:
             progress.record["config"], progress.record["versions"] = (
@@ -102,13 +103,11 @@ def _check_agreement(config: ConfigDict, workdir: str | Path) -> None:
             )
 
 
-def _claim(folder: Folder, config: ConfigDict, stack: contextlib.ExitStack) -> checkpoints.Checkpoint | None:
+def _lock(path: Path, config: ConfigDict, stack: contextlib.ExitStack) -> checkpoints.Checkpoint | None:
     """Locks the folder, and gives its newest good checkpoint. It starts afresh only where that loses little."""
-    path = folder.path
     run_folder.check_compatible(path, config)
     check_source(config, path)
     stack.enter_context(run_folder.locked(path))
-    folder.claim()
     run_folder.check_compatible(path, config)  # Another process may have got there in between.
     checkpoint = load_checkpoint(path)
     stored = checkpoints.newest_first(path / run_folder.CHECKPOINTS)
