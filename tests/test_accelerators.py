@@ -143,11 +143,11 @@ def blank_pool(paths, shape, encode):
 def test_every_config_lowers_for_cuda_and_tpu(name, monkeypatch, tmp_path):
     """At its own size, with blanks in place of its data and pretrained weights."""
     config = load_config(name)
-    monkeypatch.setattr("lapid_jax.problems.classification.source_of", lambda config: Blank())
+    monkeypatch.setattr(sys.modules["lapid_jax.problems.classification"], "source_of", lambda config: Blank())
     if config.problem == "features":
         kind = "resnet18" if "resnet" in name else "dinov2_small"
         network = SimpleNamespace(backbone=kind, revision="", weights={})
-        monkeypatch.setattr("lapid_jax.problems.features.load_pretrained", lambda name: network)
+        monkeypatch.setattr(sys.modules["lapid_jax.problems.features"], "load_pretrained", lambda name: network)
         monkeypatch.setattr(domains, "pool", blank_pool)
         for domain in "abc":
             (tmp_path / domain).mkdir()

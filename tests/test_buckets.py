@@ -88,6 +88,7 @@ def test_the_earlier_of_two_jobs_stops_and_stores_nothing():
     with bucket.opened(URL) as earlier, bucket.opened(URL) as later:
         for job, content in ((earlier, "earlier"), (later, "later")):
             job.claim()
+            job.path.mkdir()
             (job.path / "log").write_text(content)
         later.send()
         with pytest.raises(UserError, match="has taken over"):
