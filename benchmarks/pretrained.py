@@ -60,7 +60,7 @@ def grouped(task, groups):
 
 
 def baselines(task, groups):
-    """Each one's guesses. The first two see only the network's usual output, and no copies."""
+    """Each one's guesses. The first two see no copies, and only the last block's class token or mean."""
     parts, views = grouped(task, groups), task.support.shape[1]
     support, queries = parts["12cls" if "12cls" in parts else "4x1"]
     one_hot = np.eye(task.labels.max() + 1)[task.labels]

@@ -171,6 +171,8 @@ def test_pretrained_features_match_pytorch(source):
             .pooler_output.detach()
             .numpy()
         )
+        norm = load_pretrained(source).weights["backbone"]["norm"]
+        expected = (expected - norm["bias"]) / norm["scale"]  # A readout leaves those out.
     features = Encoder(load_pretrained(source), ["4x1" if source.startswith("timm") else "12cls"])(pixels)[
         :, 0
     ]

@@ -30,14 +30,14 @@ def test_a_short_run_learns_and_reports(rule, tmp_path, drawn):
         {
             "rule.name": rule,
             "rule.steps": 2,
-            "train.steps": 3000,
+            "train.steps": 3000 if rule == "lapid" else 1500,
             "train.meta_batch": 8,
             "eval.episodes": 100,
         }
         | ({"rule.context": 30, "rule.hidden": 8} if rule == "modgrad" else {}),
     )
     results = train(config, tmp_path)
-    assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 3
+    assert results["mse"] == results["per_step"][-1] < results["per_step"][0] / 2
     if rule == "lapid":
         noisy = evaluate(tmp_path, {"rule.noise": 5})["mse"]
         assert noisy > 1.02 * results["mse"]

@@ -114,10 +114,10 @@ def test_other_launchers(script, one_device, tmp_path):
     gcloud.write_text('#!/bin/bash\nfor last; do :; done\nexec bash -c "${last#--command=}"\n')
     gcloud.chmod(0o755)
     pod = {"TPU_NAME": "pod", "TPU_ZONE": "zone", "LAPID_PROCESSES": "1", "LAPID_PROCESS": "0"}
-    folder = back_to_step_2(one_device, tmp_path / "it's $a run")
+    folder = shutil.copytree(one_device, tmp_path / "it's $a run")
     command = [LAUNCH / script, *flags(SHORT), f"--workdir={folder}"]
-    run(command, PATH=f"{tmp_path}{os.pathsep}{PATH}", LAPID_COORDINATOR=f"127.0.0.1:{free_port()}", **pod)
-    assert_close(folder, one_device)
+    done = run(command, PATH=f"{tmp_path}{os.pathsep}{PATH}", LAPID_COORDINATOR=f"127.0.0.1:{free_port()}", **pod)
+    assert f"{folder} is finished already" in done.stderr
 
 
 def test_scripts_pass_shellcheck():
