@@ -60,11 +60,28 @@ _WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
 _RECIPE = {
     "model.filters": 64,
     "model.activation": "gelu",
-    "model.head": "cosine",
-    "model.adapt": ("backbone/block4/*", "head/*"),
-    "rule.learning_rate": 0.3,
+    "model.readouts": ("3x4", "4x2"),
+    "model.norm": "running",
+    "model.head": "least_squares",
+    "model.adapt": ("head/*",),
+    "rule.learning_rate": 0.5,
+    "rule.wide": True,
+    "rule.inputs": (
+        "gradient_contrast",
+        "gradient_log_norm",
+        "gradient_cosine",
+        "weight_cosine",
+        "weight_norm",
+        "loss",
+    ),
     "data.augment": True,
+    "data.jitter": 0.3,
+    "train.queries": 11,
+    "train.folds": 5,
+    "train.fewer_shots": True,
+    "train.turn_loss": 0.5,
     "train.muon": 14.0,
+    "train.weight_decay": 0.1,
     "train.validate_every": 1500,
     "eval.val_episodes": 300,
     "eval.views": 6,
@@ -128,10 +145,11 @@ PRESETS: dict[str, Values] = {
     "recipe": _RECIPE,
     # FC100's validation score stops rising early.
     "recipe_fc100": _RECIPE | {"train.steps": 6000, "train.validate_every": 1000},
-    # A mirrored character is another character.
+    # A mirrored or turned character is another character.
     "recipe_omniglot": _RECIPE
-    | {"data.augment": False, "data.warp": 0.5, "model.adapt": ("head/*",), "episode.queries": 4}
-    | {"train.ways": 20, "train.meta_batch": 1, "train.steps": 20000, "train.validate_every": 4000}
+    | {"data.augment": False, "data.jitter": 0.0, "data.warp": 0.5, "train.turn_loss": 0.0}
+    | {"model.readouts": ("3x3", "4x1"), "episode.queries": 4, "train.queries": 0}
+    | {"train.ways": 20, "train.meta_batch": 1, "train.steps": 10000, "train.validate_every": 5000}
     | {"eval.views": 5, "eval.val_episodes": 1000, "eval.episodes": 2000},
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.
     "paper": {

@@ -147,7 +147,9 @@ def test_every_config_lowers_for_cuda_and_tpu(name, monkeypatch, tmp_path):
     if config.problem == "features":
         kind = "resnet18" if "resnet" in name else "dinov2_small"
         network = SimpleNamespace(backbone=kind, revision="", weights={})
-        monkeypatch.setattr(sys.modules["lapid_jax.problems.features"], "load_pretrained", lambda name: network)
+        monkeypatch.setattr(
+            sys.modules["lapid_jax.problems.features"], "load_pretrained", lambda name: network
+        )
         monkeypatch.setattr(domains, "pool", blank_pool)
         for domain in "abc":
             (tmp_path / domain).mkdir()

@@ -152,8 +152,8 @@ METHOD_PARTS = {
         "cosine",
         ("backbone/block1", "backbone/block2", "backbone/block3", "backbone/block4", "head"),
     ),
-    "recipe": ("lapid", "cosine", ("backbone/block4", "head")),
-    "recipe_omniglot": ("lapid", "cosine", ("head",)),
+    "recipe": ("lapid", "least_squares", ("head",)),
+    "recipe_omniglot": ("lapid", "least_squares", ("head",)),
     "anil": ("sgd", "learned", ("head",)),
     "baseline": ("sgd", "zero", ("head",)),
     "modgrad": ("modgrad", "learned", ("backbone/block3", "backbone/block4", "head")),
@@ -188,6 +188,5 @@ def test_every_presets_loss_depends_on_all_that_it_learns(preset):
         for name, is_used in zip(named_arrays(weights), used, strict=True)
         if not is_used
     }
-    assert program.out_avals[0].shape == () and idle == (
-        {"stats"} if config.problem == "supervised" else set()
-    )
+    measures_stats = config.problem == "supervised" or config.model.norm == "running"
+    assert program.out_avals[0].shape == () and idle == ({"stats"} if measures_stats else set())

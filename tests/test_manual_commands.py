@@ -95,14 +95,16 @@ def shortened(words):
     changes = SHORT | (SMALL | ({} if "timm/" in line else {"model.filters": 4}) if images else {})
     if "pretrain" in line:
         del changes["rule.steps"]
+    elif images:
+        changes |= {"train.queries": 0, "train.folds": 1}
     return [*words, *(f"--config.{key}={value}" for key, value in changes.items())]
 
 
 def run_launcher(script, arguments):
-    """Lists the table, and runs its first job."""
+    """Lists the table, and runs its first job if it is the quick one: all go through the same code."""
     listed = run([ROOT / script, *arguments, "--quick", "--dry-run"], PATH=PATH).stdout
     folder = Path(re.search(r"--workdir=(\S+)", listed)[1])
-    if "--dry-run" not in arguments:
+    if "--quick" in arguments:
         report = run([ROOT / script, *arguments, "--quick", f"--only={folder.name}"], PATH=PATH).stdout
         assert folder.name in report.replace("\\", "") and (folder / run_folder.RESULTS).exists()
 

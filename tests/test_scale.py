@@ -116,7 +116,9 @@ def test_other_launchers(script, one_device, tmp_path):
     pod = {"TPU_NAME": "pod", "TPU_ZONE": "zone", "LAPID_PROCESSES": "1", "LAPID_PROCESS": "0"}
     folder = shutil.copytree(one_device, tmp_path / "it's $a run")
     command = [LAUNCH / script, *flags(SHORT), f"--workdir={folder}"]
-    done = run(command, PATH=f"{tmp_path}{os.pathsep}{PATH}", LAPID_COORDINATOR=f"127.0.0.1:{free_port()}", **pod)
+    done = run(
+        command, PATH=f"{tmp_path}{os.pathsep}{PATH}", LAPID_COORDINATOR=f"127.0.0.1:{free_port()}", **pod
+    )
     assert f"{folder} is finished already" in done.stderr
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from lapid_jax.files import cache_folder
 
 MAX_ROWS = 120_000
-"""More than the largest support set. Rows give way at random: the oldest are those that a job of just too many needs next."""
+"""More than the largest support set. Rows give way at random, since a job of just too many needs the oldest next."""
 
 
 @contextlib.contextmanager

@@ -340,7 +340,7 @@ class Classifier:
             return self._adapted_logits(weights, fold, ways, every_step, (support, {}), lambda fitted: query)
 
         rolled = jnp.stack([jnp.roll(by_class, -fold * stride, 1) for fold in range(len(kept))])
-        return jax.vmap(of_fold, out_axes=1)(rolled, np.array(kept))
+        return jax.vmap(of_fold, out_axes=1)(rolled, jnp.array(kept))
 
     def _adapted_logits(
         self,
