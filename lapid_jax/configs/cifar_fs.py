@@ -2,8 +2,7 @@
 
 lapid train --config cifar_fs --config.data.path=PATH
 
-With eval.views=1 it gives 78.1 ± 0.7, and 59.3 ± 0.9 with 1 shot, after 24 minutes on 1 CPU core.
-Its default of 6 views adds 2 to 3.5 points.
+With eval.views=1 it gives 78.4 ± 0.7, and 63.5 ± 0.9 with 1 shot, after about an hour on 1 CPU core.
 """
 
 
