@@ -56,10 +56,16 @@ _MODGRAD = _LEARNED_HEAD | {
 _MODGRAD_CONV4 = _MODGRAD | {"model.filters": 64, "model.adapt": ("backbone/block[34]*", "head/*")}
 _IMAML = {"rule.steps": 16, "rule.learning_rate": 0.1, "rule.proximal": 0.5, "adjoint.iterations": 5}
 _WRN = {"model.name": "wrn28_10", "data.image_size": 80, "data.augment": True}
-# Chosen on CIFAR-FS's validation classes, for Conv-4.
-_RECIPE = {
+_CONV4 = {
     "model.filters": 64,
     "model.activation": "gelu",
+    "data.augment": True,
+    "train.muon": 14.0,
+    "eval.val_episodes": 300,
+    "eval.views": 6,
+}
+# Chosen on CIFAR-FS's validation classes.
+_RECIPE = _CONV4 | {
     "model.readouts": ("3x4", "4x2"),
     "model.norm": "running",
     "model.head": "least_squares",
@@ -74,17 +80,13 @@ _RECIPE = {
         "weight_norm",
         "loss",
     ),
-    "data.augment": True,
     "data.jitter": 0.3,
     "train.queries": 11,
     "train.folds": 5,
     "train.fewer_shots": True,
     "train.turn_loss": 0.5,
-    "train.muon": 14.0,
     "train.weight_decay": 0.1,
     "train.validate_every": 1500,
-    "eval.val_episodes": 300,
-    "eval.views": 6,
 }
 
 # A run is the first of these that describes it.
@@ -143,8 +145,10 @@ PROTOCOLS: dict[str, Values] = {"released": {"protocol": "released", "model.norm
 """These say how to sample and score, so they leave a config's own preset in place."""
 PRESETS: dict[str, Values] = {
     "recipe": _RECIPE,
-    # FC100's validation score stops rising early.
-    "recipe_fc100": _RECIPE | {"train.steps": 6000, "train.validate_every": 1000},
+    # FC100's validation score stops rising early, and is best with a head that starts at the class means.
+    "recipe_fc100": _CONV4
+    | {"model.head": "cosine", "model.adapt": ("backbone/block4/*", "head/*"), "rule.learning_rate": 0.3}
+    | {"train.steps": 6000, "train.validate_every": 1000},
     # A mirrored or turned character is another character.
     "recipe_omniglot": _RECIPE
     | {"data.augment": False, "data.jitter": 0.0, "data.warp": 0.5, "train.turn_loss": 0.0}

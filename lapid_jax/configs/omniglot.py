@@ -2,7 +2,7 @@
 
 lapid train --config omniglot --config.data.path=PATH
 
-With eval.views=1 it gives 98.4 ± 0.2, and 99.5 ± 0.1 with 5 shots, after 15 minutes on 1 CPU core.
+With eval.views=1 it gives 98.4 ± 0.2, and 99.6 ± 0.1 with 5 shots, after 15 minutes on 1 CPU core.
 """
 
 
