@@ -145,10 +145,10 @@ PROTOCOLS: dict[str, Values] = {"released": {"protocol": "released", "model.norm
 """These say how to sample and score, so they leave a config's own preset in place."""
 PRESETS: dict[str, Values] = {
     "recipe": _RECIPE,
-    # FC100's validation score stops rising early, and is best with a head that starts at the class means.
+    # FC100's validation score stops rising early, and is best when the last block adapts too.
     "recipe_fc100": _CONV4
-    | {"model.head": "cosine", "model.adapt": ("backbone/block4/*", "head/*"), "rule.learning_rate": 0.3}
-    | {"train.steps": 6000, "train.validate_every": 1000},
+    | {"model.head": "zero", "model.adapt": ("backbone/block4/*", "head/*"), "rule.wide": True}
+    | {"train.steps": 3000, "train.validate_every": 1000},
     # A mirrored or turned character is another character.
     "recipe_omniglot": _RECIPE
     | {"data.augment": False, "data.jitter": 0.0, "data.warp": 0.5, "train.turn_loss": 0.0}

@@ -38,7 +38,7 @@ def test_what_a_shipped_file_says_is_what_runs(name):
 
 
 def test_a_fallback_applies_where_nothing_else_does():
-    assert [load_config("fc100", presets=presets).train.steps for presets in ([], ["maml"])] == [6000, 15000]
+    assert [load_config("fc100", presets=presets).train.steps for presets in ([], ["maml"])] == [3000, 15000]
     assert load_config("sinusoid", {"rule.name": "modgrad"}).rule.context_limit == 1
 
 

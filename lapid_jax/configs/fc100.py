@@ -2,8 +2,7 @@
 
 lapid train --config fc100 --config.data.path=PATH
 
-With eval.views=1 it gives 51.4 ± 0.7, and 37.1 ± 0.7 with 1 shot, after 12 minutes on 1 CPU core.
-Its default of 6 views adds 2 to 3 points.
+With eval.views=1 it gives 52.1 ± 0.7, and 36.7 ± 0.7 with 1 shot, after 16 minutes on 1 CPU core.
 """
 
 
