@@ -48,7 +48,10 @@ def using(chosen: str | Backend) -> contextlib.AbstractContextManager[None]:
     """A context with that back end, or the one of that name. `"auto"` changes nothing."""
     if chosen == "auto":
         return contextlib.nullcontext()
-    return _chosen(BACKENDS[chosen] if isinstance(chosen, str) else chosen)
+    if isinstance(chosen, str):
+        # Without fences, XLA's CPU fusion in JAX 0.10.2 gives wrong gradients for recomputed steps.
+        chosen = BACKENDS[chosen]._replace(fences=BACKENDS[chosen].fences or jax.default_backend() == "cpu")
+    return _chosen(chosen)
 
 
 def precision_on(platform: str, asked: str) -> str:

@@ -152,7 +152,7 @@ PRESETS: dict[str, Values] = {
     # A mirrored or turned character is another character.
     "recipe_omniglot": _RECIPE
     | {"data.augment": False, "data.jitter": 0.0, "data.warp": 0.5, "train.turn_loss": 0.0}
-    | {"model.readouts": ("3x3", "4x1"), "episode.queries": 4, "train.queries": 0}
+    | {"model.readouts": ("3x3", "4x1"), "episode.queries": 4, "train.queries": 4}
     | {"train.ways": 20, "train.meta_batch": 1, "train.steps": 10000, "train.validate_every": 5000}
     | {"eval.views": 5, "eval.val_episodes": 1000, "eval.episodes": 2000},
     # The LA-PID paper's settings. Its meta-batch is 4 for 1 shot and 2 for 5 shots.

@@ -13,6 +13,9 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+# The download client overflows on opening a connection with a limit of over 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 86_400:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "86400"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="lapid-tests-")
     os.environ["LAPID_CACHE"] = _cache.name

@@ -7,9 +7,11 @@ import sys
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import run
+from helpers import run, tiny
+from jax.flatten_util import ravel_pytree
 
 from lapid_jax import backend, cli, locks, memory, run_folder
 from lapid_jax.config import NAMED, load_config
@@ -27,8 +29,26 @@ PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
 
 
 def lowered(function, platform, precision, *arguments):
-    with backend.using("accelerator"), backend.at_precision(platform, precision):
+    with backend.using(backend.BACKENDS["accelerator"]), backend.at_precision(platform, precision):
         return function.trace(*arguments).lower(lowering_platforms=(PLATFORMS[platform],)).as_text()
+
+
+def test_recomputed_steps_have_the_same_gradient_however_they_are_computed():
+    def gradient(name, changes):
+        with backend.using(name):
+            problem = PROBLEMS["classification"](tiny({"rule.steps": 5, "rule.name": "sgd"} | changes))
+            tasks = problem.tasks["train"]
+
+            def of_key(key):
+                task = tasks.load(jnp.asarray(tasks.store), tasks.draw(key))
+                return ravel_pytree(jax.grad(lambda w: problem.loss(w, task, 0.0)[0])(problem.init(key)))[0]
+
+            return jax.jit(of_key)(jax.random.key(0))
+
+    plain = gradient("cpu", {})
+    for name in backend.BACKENDS:
+        found = gradient(name, {"rule.remat": "always", "model.convolution": "lax"})
+        assert np.linalg.norm(found - plain) < 1e-2 * np.linalg.norm(plain), name
 
 
 def test_the_check_writes_one_file(tmp_path):
@@ -154,7 +174,7 @@ def test_every_config_lowers_for_cuda_and_tpu(name, monkeypatch, tmp_path):
         for domain in "abc":
             (tmp_path / domain).mkdir()
         config = load_config(name, {"data.path": tmp_path, "data.validation": "a", "data.test": "b"})
-    with backend.using("accelerator"), backend.at_precision("gpu", "auto"):
+    with backend.using(backend.BACKENDS["accelerator"]), backend.at_precision("gpu", "auto"):
         problem, key = PROBLEMS[config.problem](config), jax.random.key(0)
         outer = plan.outer_optimizer(config, problem)
         state, fixed = jax.eval_shape(lambda key: progress._begin(config, problem, outer, key), key)

@@ -198,7 +198,7 @@ def test_the_accelerators_path_trains_the_same_run(tmp_path, monkeypatch):
     ]
     assert "stablehlo.convolution" not in programs[0] and "inlineable" in programs[0]
     # Three tasks under `vmap` make each convolution a grouped one.
-    assert "feature_group_count = 3" in programs[-1] and "inlineable" not in programs[-1]
+    assert "feature_group_count = 3" in programs[-1]
     chex.assert_trees_all_close(
         final_arrays(tmp_path / "cpu"), final_arrays(tmp_path / "accelerator"), atol=2e-4, rtol=2e-3
     )
