@@ -226,7 +226,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         default=-math.inf,
         metavar="MATCH",
-        help="give no label to an image that matches less well; 1 is like the examples, and 0 unlike them all",
+        help="give no label to an image that matches less well; the examples themselves match by about 1",
     )
     predict.add_argument(
         "--save",

@@ -43,6 +43,13 @@ def test_a_saved_classifier_needs_no_examples_and_replaces_nothing(finished_run,
     Path("cut.safetensors").write_bytes(whole[:-9])
     with pytest.raises(UserError, match="not a whole classifier"):
         load("cut.safetensors")
+    with pytest.raises(UserError, match="does not exist"):
+        load("gone.safetensors")
+    assert cli.main(["predict", "pets.safetensors", "--none-below=9", "queries"]) == 0
+    printed, said = capsys.readouterr()
+    matches = [float(line.split()[2]) for line in printed.splitlines()[1:]]
+    assert matches == pytest.approx([float(row["match"]) for row in rows_of("first.csv")], abs=0.006)
+    assert "3 of 3 images" in said and printed.count("(none)") == 3
 
 
 @pytest.mark.parametrize("name", ["run", pytest.param("resnet", marks=downloads)])

@@ -46,7 +46,9 @@ def test_plain_steps_follow_the_closed_form_of_gradient_descent(count):
     assert 0.3 < np.linalg.eigvalsh(hessian).max() < 1.05
     kernel = sum(np.linalg.matrix_power(np.eye(45) - hessian, n) for n in range(6)) @ (x.T * shares @ targets)
     fitted, losses = jax.jit(probe.fit, static_argnums=3)(weights, support, labels, 3)
-    np.testing.assert_allclose(probe.scores(fitted, queries), scaled(queries) @ kernel, atol=3e-3)
+    np.testing.assert_allclose(
+        fitted.sharpness * probe.scores(fitted, queries), 10 * scaled(queries) @ kernel, atol=0.03
+    )
     assert (np.diff(losses) < 0).all()
 
 
@@ -61,11 +63,12 @@ def test_training_sees_what_predict_computes_whatever_the_padding():
     assert (logits[:, 3:] < -1000).all()
 
 
-def test_examples_of_very_many_classes_still_score_about_one():
+@pytest.mark.parametrize("ways", [2, 80])
+def test_examples_score_about_one_however_many_classes(ways):
     probe, weights = probe_and_weights(steps=2)
-    support = np.random.default_rng(0).normal(size=(80, 1, 45)).astype(np.float32)
-    fitted = jax.jit(probe.fit, static_argnums=3)(weights, support, np.arange(80), 80)[0]
-    assert np.diag(probe.scores(fitted, support[:, 0])).mean() == pytest.approx(1 - 1 / 80, abs=0.01)
+    support = np.random.default_rng(0).normal(size=(ways, 1, 45)).astype(np.float32)
+    fitted = jax.jit(probe.fit, static_argnums=3)(weights, support, np.arange(ways), ways)[0]
+    assert np.diag(probe.scores(fitted, support[:, 0])).mean() == pytest.approx(1 - 1 / ways, abs=0.01)
 
 
 def test_tasks_have_any_shape_and_keep_to_one_domain():

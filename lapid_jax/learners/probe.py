@@ -201,18 +201,22 @@ class Probe:
         support = self._measure(weights["head"], features, labels, ways)
         found, losses = self._descend(weights, support, lambda _, loss: loss, damping)
         losses = jnp.append(losses, support.loss(found))
-        if ways > cues.MOST:
-            # So many classes leave every score small. This is the examples' mean score as a share of its target.
-            reached = (support.loss(optax.tree.scale(-1, found)) - losses[-1]) / (4 * losses[0])
-            found = optax.tree.scale(1 / jnp.clip(reached, 1e-3, 1), found)
+        # The examples' mean score as a share of its target. The rule was trained for logits, which leave it free.
+        reached = jnp.maximum(
+            (support.loss(optax.tree.scale(-1, found)) - losses[-1]) / (4 * losses[0]), 1e-3
+        )
         kernels = {
-            name: support.scales[name] * (support.spans[name].kernel(x) if name in support.spans else x)
+            name: support.scales[name]
+            / reached
+            * (support.spans[name].kernel(x) if name in support.spans else x)
             for name, x in found.items()
         }
-        return Fitted(support.centre, kernels, self._sharpness(weights, support)), losses
+        # More classes than in training leave every score small, and would leave every probability so.
+        scale = reached if ways <= cues.MOST else jnp.maximum(reached, 1)
+        return Fitted(support.centre, kernels, scale * self._sharpness(weights, support)), losses
 
     def scores(self, fitted: Fitted, features: jax.Array) -> jax.Array:
-        """Of a row for each query. They sum to zero, and a perfect example of a class scores `1 − 1/ways` for it."""
+        """Of a row for each query. They sum to zero, and on average an example scores `1 − 1/ways` for its class."""
         return _scores(self._parts(features, fitted.centre), fitted.kernels)
 
     def query_logits(

@@ -126,13 +126,12 @@ def _predictor(
 
 def _tell(assessment: Assessment | None) -> None:
     if not assessment:
-        log.info("the accuracy to expect is unknown: that takes two examples each of half the classes")
+        log.info("the accuracy to expect is unknown: at least half of the classes need two examples")
         return
     accuracy, (low, high), examples, classes, confusions, suspects, low_match = assessment
     lines = [
-        f"expect about {accuracy:.0%} right ({low:.0%} to {high:.0%}), "
-        f"by {examples} examples of {classes} classes left out in turn; "
-        f"--none-below {low_match:.2f} would turn away 1 in 20 of them"
+        f"expect about {accuracy:.0%} right ({low:.0%} to {high:.0%}), from testing on {examples} examples "
+        f"of {classes} classes. Nearly all had a match above {low_match:.2f}, so --none-below should be under that"
     ]
     if confusions:
         pairs = (
@@ -169,14 +168,15 @@ def predict(inputs: Sequence[Path], options: Options) -> None:
 def _classify(predictor: Predictor, images: Sequence[Path], given: dict[Path, str], options: Options) -> None:
     output, sheet = options.output, options.sheet
     doubtful: list[tuple[float, int, Details]] = []
-    count = faults = known = 0
+    count = faults = known = refused = 0
 
     def note_fault(message: str) -> None:
         nonlocal faults
         faults += 1
         log.error("cannot read %s", text.printable(message))
 
-    with csv_writer(output) if output else table_writer(predictor.classes) as write:
+    may_refuse = options.none_below > -math.inf
+    with csv_writer(output) if output else table_writer(predictor.classes, may_refuse) as write:
         predictions = tqdm(
             predictor.details(images, note_fault),
             unit="image",
@@ -190,6 +190,7 @@ def _classify(predictor: Predictor, images: Sequence[Path], given: dict[Path, st
                 continue
             count += 1
             if prediction.match < options.none_below:
+                refused += 1
                 # The likeliest class stays in view, as the runner-up.
                 path, label, probability, _, _, match = prediction
                 prediction = Details(path, "", 0.0, label, probability, match)
@@ -206,10 +207,13 @@ def _classify(predictor: Predictor, images: Sequence[Path], given: dict[Path, st
         log.warning(
             "%d of the images are examples in --support: they keep their labels, with no probability", known
         )
+    if may_refuse:
+        log.info("%d of %d images have a match below %g, and so no label", refused, count, options.none_below)
     if output:
         log.info("wrote %d predictions to %s", count, output)
     if sheet and doubtful:
         _draw_sheet(sheet, [prediction for _, _, prediction in doubtful], count, predictor)
+        log.info("drew the least certain in %s", sheet)
     if faults:
         raise UserError(
             f"{faults} image(s) could not be read, and are named above; the other {count} were classified"

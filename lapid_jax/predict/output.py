@@ -65,14 +65,15 @@ def csv_writer(path: Path) -> Iterator[Writer]:
 
 
 @contextlib.contextmanager
-def table_writer(classes: Sequence[str]) -> Iterator[Writer]:
+def table_writer(classes: Sequence[str], with_match: bool) -> Iterator[Writer]:
     """To the terminal."""
     width = max(len(text.printable(name)) for name in ["label", NO_CLASS, *classes])
-    print(f"{'label':{width}}  probability  path")
+    print(f"{'label':{width}}  probability  {'match  ' * with_match}path")
 
     def write(found: Details) -> None:
         path, label, probability = found.path, found.label or NO_CLASS, found.probability
         certainty = "example" if math.isnan(probability) else f"{probability:.3f}"
-        print(f"{text.printable(label):{width}}  {certainty:>11}  {text.printable(str(path))}")
+        match = f"{found.match:5.2f}  ".replace("nan", "   ") * with_match
+        print(f"{text.printable(label):{width}}  {certainty:>11}  {match}{text.printable(str(path))}")
 
     yield write

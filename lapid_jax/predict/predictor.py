@@ -60,7 +60,7 @@ class Details(NamedTuple):
     runner_up: str
     runner_up_probability: float
     match: float
-    """About 1 for an image just like the examples of its class, and about 0 for one like none of the examples."""
+    """About 1 for the examples themselves, and less for an image like none of them."""
 
 
 def _pictures(images: Images) -> Iterator[Picture]:

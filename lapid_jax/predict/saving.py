@@ -76,6 +76,8 @@ def save(path: Path, saved: Saved) -> None:
 
 def load(path: Path, weights: str | None) -> Saved:
     """`weights` says where its pretrained weights are, if not on Hugging Face."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist")
     if not (header := header_of(path, _METADATA_KEY)):
         raise UserError(f"{path} is not a whole classifier from `lapid predict --save`")
     if header["format_version"] != CLASSIFIER_FORMAT:
