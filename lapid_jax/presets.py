@@ -88,6 +88,12 @@ _RECIPE = _CONV4 | {
     "train.weight_decay": 0.1,
     "train.validate_every": 1500,
 }
+# Better where new classes are unlike the training ones, by FC100's and Flowers-102's validation classes.
+_LAST_BLOCK = _CONV4 | {
+    "model.head": "zero",
+    "model.adapt": ("backbone/block4/*", "head/*"),
+    "rule.wide": True,
+}
 
 # A run is the first of these that describes it.
 METHODS = {
@@ -145,10 +151,9 @@ PROTOCOLS: dict[str, Values] = {"released": {"protocol": "released", "model.norm
 """These say how to sample and score, so they leave a config's own preset in place."""
 PRESETS: dict[str, Values] = {
     "recipe": _RECIPE,
-    # FC100's validation score stops rising early, and is best when the last block adapts too.
-    "recipe_fc100": _CONV4
-    | {"model.head": "zero", "model.adapt": ("backbone/block4/*", "head/*"), "rule.wide": True}
-    | {"train.steps": 3000, "train.validate_every": 1000},
+    "recipe_last_block": _LAST_BLOCK,
+    # FC100's validation score stops rising early.
+    "recipe_fc100": _LAST_BLOCK | {"train.steps": 3000, "train.validate_every": 1000},
     # A mirrored or turned character is another character.
     "recipe_omniglot": _RECIPE
     | {"data.augment": False, "data.jitter": 0.0, "data.warp": 0.5, "train.turn_loss": 0.0}

@@ -214,7 +214,7 @@ def test_pretrained_weights_start_a_run_and_mark_it(tmp_path):
         "train.learn_init": False,
         "eval.episodes": 2,
     }
-    protocol = train(tiny(changes, name="mini_imagenet"), tmp_path / "run")["protocol"]
+    protocol = train(tiny(changes, ["lapid"], name="mini_imagenet"), tmp_path / "run")["protocol"]
     assert protocol["contaminated"] and protocol["pretrained"] == source
     assert hf_hub_download(source, "model.safetensors", revision=protocol["pretrained_revision"])
     stem = load_pretrained(source).weights["backbone"]["stem"]["kernel"]

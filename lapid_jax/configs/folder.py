@@ -5,4 +5,10 @@ lapid train --config folder --config.data.path=PATH
 
 
 def get_config() -> dict[str, object]:
-    return {"data": {"name": "folder", "image_size": 48}, "episode": {"queries": 5}}
+    return {
+        "preset": "recipe_last_block",
+        # A mirror may change what your images mean.
+        "data": {"name": "folder", "image_size": 48, "augment": False},
+        "episode": {"queries": 5},
+        "eval": {"views": 1},
+    }
