@@ -183,3 +183,4 @@ def test_every_config_lowers_for_cuda_and_tpu(name, monkeypatch, tmp_path):
         for platform in PLATFORMS.values():
             program = traced.lower(lowering_platforms=(platform,)).as_text()
             assert "stablehlo.dot_general" in program and not re.search("lapack|xf64>|callback", program)
+            assert "inlineable" not in program  # The CPU's fences.

@@ -68,12 +68,16 @@ def csv_writer(path: Path) -> Iterator[Writer]:
 def table_writer(classes: Sequence[str], with_match: bool) -> Iterator[Writer]:
     """To the terminal."""
     width = max(len(text.printable(name)) for name in ["label", NO_CLASS, *classes])
-    print(f"{'label':{width}}  probability  {'match  ' * with_match}path")
+
+    def line(label: str, certainty: str, match: str, path: str) -> None:
+        match_column = [f"{match:>5}"] if with_match else []
+        print(f"{label:{width}}", f"{certainty:>11}", *match_column, path, sep="  ")
+
+    line("label", "probability", "match", "path")
 
     def write(found: Details) -> None:
-        path, label, probability = found.path, found.label or NO_CLASS, found.probability
-        certainty = "example" if math.isnan(probability) else f"{probability:.3f}"
-        match = f"{found.match:5.2f}  ".replace("nan", "   ") * with_match
-        print(f"{text.printable(label):{width}}  {certainty:>11}  {match}{text.printable(str(path))}")
+        is_example = math.isnan(found.probability)
+        numbers = ("example", "") if is_example else (f"{found.probability:.3f}", f"{found.match:.2f}")
+        line(text.printable(found.label or NO_CLASS), *numbers, text.printable(str(found.path)))
 
     yield write
